@@ -230,7 +230,9 @@ class Args(Hyperparameters):
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     threads: Annotated[int, "[1, 1024]"] = 1  # CPU threads; keep 1 when runs share a machine
     cuda_graphs: bool = True  # on a GPU, replay the update and the action as CUDA graphs
-    compile: bool = False  # compile the update; needs a C++ compiler, and up to a minute at first
+    compile: bool = (
+        False  # compile the update and the action; needs a C++ compiler, and up to a minute at first
+    )
     precision: Literal["fp32", "bf16"] = "fp32"  # bf16 computes each network's middle layer in bfloat16
     checkpoint_seconds: Annotated[float, "[0, inf]"] = 600.0  # time between checkpoints
     track: bool = False  # also log to Weights & Biases
@@ -331,7 +333,7 @@ class Environment:
             raise RunError(f"{args.env_id} has observations of no fixed size; wrap it to give them one")
         self.action_space, self.observation_space = space, self.env.observation_space
         self.observation_size, self.action_size = gym.spaces.flatdim(self.observation_space), space.low.size
-        self.action_range = space.high.astype(np.float64) - space.low
+        self.half_range = (space.high.astype(np.float64) - space.low) / 2
         self.time_limit = (self.env.spec and self.env.spec.max_episode_steps) or self.DEFAULT_TIME_LIMIT
         self.done = True
 
@@ -344,7 +346,7 @@ class Environment:
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool]:
         require_finite("the action", action)
         space = self.action_space
-        scaled = space.low + (action.reshape(space.shape) + 1) / 2 * self.action_range
+        scaled = space.low + (action.reshape(space.shape) + 1) * self.half_range
         scaled = np.asarray(np.minimum(scaled, space.high), space.dtype)  # rounding may overshoot the bound
         observation, reward, terminated, truncated, _ = self.env.step(scaled)
         self.actions.append(action)
@@ -423,7 +425,6 @@ def configure_torch(args: Args) -> str:
     if cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
         # This moves products from MKL to oneDNN, twice as fast on AMD. Without AMX they stay in float32.
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
-    torch.empty(2**22)  # once glibc has freed a large block, it stops returning activations' pages to the OS
     warnings.filterwarnings("ignore", ".*capturable=True")  # Adam also runs outside a graph, on purpose
     return device
 
@@ -446,10 +447,15 @@ def use_bfloat16(agent: Agent) -> None:
             network[2].forward = partial(forward, network[2])
 
 
-def trace(update: Callable[[], None], agent: Agent) -> torch.fx.GraphModule:
-    """Record an update, with its backward passes and Adam, as one graph, without running it."""
+def trace(function: Callable[[], Any], agent: Agent) -> torch.fx.GraphModule:
+    """Record a function, with any backward passes and Adam steps, as one graph, without running it."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    def mm(a: Tensor, b: Tensor) -> Tensor:
+        return (a[:, :, None] * b).sum(1) if 1 in (*a.shape, *b.shape) else NotImplemented
+
+    # Biases, and the products with a single row or column, are cheaper fused into their neighbours' loops.
+    rewrites: Any = {torch.ops.aten.mm.default: mm, torch.ops.aten.addmm.default: lambda c, a, b: a @ b + c}
     optimizers = agent.actor_optimizer, agent.critic_optimizer
     for optimizer in optimizers:
         # Spell Adam out in tensor operations, which a compiler can fuse, on state that already exists.
@@ -457,7 +463,7 @@ def trace(update: Callable[[], None], agent: Agent) -> torch.fx.GraphModule:
         for weight in optimizer.param_groups[0]["params"]:
             averages = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
             optimizer.state.setdefault(weight, {"step": weight.new_zeros(()), **averages})
-    graph = make_fx(update, tracing_mode="fake", _allow_non_fake_inputs=True)()
+    graph = make_fx(function, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)()
     for optimizer in optimizers:
         optimizer.param_groups[0].update(fused=True, capturable=True, differentiable=False)
         optimizer.zero_grad()
@@ -484,25 +490,23 @@ def cuda_graph_calls(function: Callable[[], Any]) -> Iterator[Any]:
         yield result
 
 
-def capture(function: Callable[[], Any], agent: Agent, args: Args) -> Callable[[], Any]:
-    return cuda_graph_calls(function).__next__ if agent.device != "cpu" and args.cuda_graphs else function
-
-
-def accelerate(update: Callable[[], None], agent: Agent, args: Args) -> Callable[[], None]:
-    """The same update, faster. Python values in it are frozen; tensors changed in place are not."""
+def accelerate(function: Callable[[], Any], agent: Agent, args: Args) -> Callable[[], Any]:
+    """The same function, faster. Python values in it are frozen; tensors changed in place are not."""
     if args.compile:
         options: dict[str, Any] = {
             "cpp_wrapper": agent.device == "cpu",
+            "pattern_matcher": False,  # it would undo the trace's rewrites
+            "size_asserts": False,
             "fallback_random": True,  # draw the same batches and noise as the eager update
             "guard_filter_fn": lambda guards: [False] * len(guards),  # a trace has no inputs to check
         }
-        update = torch.no_grad()(torch.compile(trace(update, agent), fullgraph=True, options=options))
-    return capture(update, agent, args)
+        function = torch.no_grad()(torch.compile(trace(function, agent), fullgraph=True, options=options))
+    return cuda_graph_calls(function).__next__ if agent.device != "cpu" and args.cuda_graphs else function
 
 
 def accelerate_exploration(agent: Agent, env: Environment, args: Args) -> Callable[[np.ndarray], np.ndarray]:
     slot = torch.zeros(env.observation_size, device=agent.device)  # a graph reads from a fixed address
-    act = capture(partial(agent.act, slot, explore=True), agent, args)
+    act = accelerate(partial(agent.act, slot, explore=True), agent, args)
 
     def explore(observation: np.ndarray) -> np.ndarray:
         slot.copy_(torch.from_numpy(observation), non_blocking=True)
