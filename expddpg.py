@@ -252,16 +252,17 @@ def train(args: Args) -> Path:
         check_memory(buffer.rows)
     run = Run(args, env, agent, buffer)
 
-    def update() -> None:
+    def update() -> dict[str, Tensor]:
         batch = buffer.sample(args.batch_size)  # line 13
-        run.record_loss("losses/critic_loss", agent.update_critic(batch))
-        run.record_loss("losses/actor_loss", agent.update_actor(batch))
+        losses = {"losses/critic_loss": agent.update_critic(batch)}
+        losses["losses/actor_loss"] = agent.update_actor(batch)
         agent.update_targets()
+        return losses
 
     random_steps = max(args.learning_starts, 1)  # the first update needs a transition to sample
+    explore = accelerate_exploration(agent, env, args)
+    full_update = accelerate(update, agent, args)
     with run.open():
-        explore = accelerate_exploration(agent, env, args)
-        full_update = accelerate(update, agent, args)
         while run.step < args.total_timesteps:  # line 6
             if env.done:  # false only where a resumed run stopped within an episode
                 env.reset(seed=int(torch.randint(2**31, ())))  # line 7
@@ -273,7 +274,7 @@ def train(args: Args) -> Path:
                 else:
                     action = explore(observation)  # line 10
                     # The update comes before the step, so that a GPU works while the simulator does.
-                    full_update()
+                    run.record_losses(full_update())
                 next_observation, reward, terminated = env.step(action)
                 buffer.add(observation, action, next_observation, reward, terminated)  # line 12
                 run.end_step()
@@ -444,7 +445,7 @@ def use_bfloat16(agent: Agent) -> None:
 
 
 def trace(function: Callable[[], Any], agent: Agent) -> torch.fx.GraphModule:
-    """Record a function, with any backward passes and Adam steps, as one graph, without running it."""
+    """Record a function, with any backward passes and Adam steps, as one graph of tensor operations."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def mm(a: Tensor, b: Tensor) -> Tensor:
@@ -453,21 +454,38 @@ def trace(function: Callable[[], Any], agent: Agent) -> torch.fx.GraphModule:
     # Biases, and the products with a single row or column, are cheaper fused into their neighbours' loops.
     rewrites: Any = {torch.ops.aten.mm.default: mm, torch.ops.aten.addmm.default: lambda c, a, b: a @ b + c}
     optimizers = agent.actor_optimizer, agent.critic_optimizer
+    state = [*agent.state_dict().values()]
     for optimizer in optimizers:
         # Spell Adam out in tensor operations, which a compiler can fuse, on state that already exists.
         optimizer.param_groups[0].update(fused=False, capturable=False, differentiable=True)
         for weight in optimizer.param_groups[0]["params"]:
             averages = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-            optimizer.state.setdefault(weight, {"step": weight.new_zeros(()), **averages})
-    graph = make_fx(function, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)()
+            state += optimizer.state.setdefault(weight, {"step": weight.new_zeros(()), **averages}).values()
+    before = [tensor.clone() for tensor in state]
+    with torch.random.fork_rng([] if agent.device == "cpu" else [agent.device]):
+        graph = make_fx(function, rewrites)()
+    torch._foreach_copy_(state, before)  # tracing ran the function once, and that run must not count
     for optimizer in optimizers:
         optimizer.param_groups[0].update(fused=True, capturable=True, differentiable=False)
-        optimizer.zero_grad()
     for node in reversed(graph.graph.nodes):
         if "profiler" in str(node.target):  # Adam's markers would split the compiled graph
             graph.graph.erase_node(node)
     graph.recompile()
     return graph
+
+
+def compiled_calls(function: Callable[[], Any], agent: Agent) -> Iterator[Any]:
+    """Each item is one real call of `function`, which is compiled when the first is asked for."""
+    options: dict[str, Any] = {
+        "cpp_wrapper": agent.device == "cpu",
+        "pattern_matcher": False,  # it would undo the trace's rewrites
+        "fallback_random": True,  # draw the same batches and noise as the eager update
+        "guard_filter_fn": lambda guards: [False] * len(guards),  # a trace has no inputs to check
+        "size_asserts": False,
+    }
+    compiled = torch.no_grad()(torch.compile(trace(function, agent), fullgraph=True, options=options))
+    while True:
+        yield compiled()
 
 
 def cuda_graph_calls(function: Callable[[], Any]) -> Iterator[Any]:
@@ -489,14 +507,7 @@ def cuda_graph_calls(function: Callable[[], Any]) -> Iterator[Any]:
 def accelerate(function: Callable[[], Any], agent: Agent, args: Args) -> Callable[[], Any]:
     """The same function, faster. Python values in it are frozen; tensors changed in place are not."""
     if args.compile:
-        options: dict[str, Any] = {
-            "cpp_wrapper": agent.device == "cpu",
-            "pattern_matcher": False,  # it would undo the trace's rewrites
-            "size_asserts": False,
-            "fallback_random": True,  # draw the same batches and noise as the eager update
-            "guard_filter_fn": lambda guards: [False] * len(guards),  # a trace has no inputs to check
-        }
-        function = torch.no_grad()(torch.compile(trace(function, agent), fullgraph=True, options=options))
+        function = compiled_calls(function, agent).__next__
     return cuda_graph_calls(function).__next__ if agent.device != "cpu" and args.cuda_graphs else function
 
 
@@ -611,10 +622,7 @@ class Run:
         self.directory = RunDirectory(args, agent.device)
         self.metrics_path = self.directory.path / "metrics.jsonl"
         self.evaluator = Evaluator(args, env.time_limit) if args.eval_frequency else None
-        self.losses = {  # each is [sum, count], on the device, so that recording one does not wait
-            f"losses/{network}_loss": [torch.zeros((), device=agent.device) for _ in range(2)]
-            for network in ("critic", "actor")
-        }
+        self.losses: dict[str, list[Tensor]] = {}  # since the last report; on the device, so as not to wait
         self.step = self.stop_signal = 0
         self.tracker: Any = None
         if args.precision == "bf16":
@@ -696,19 +704,18 @@ class Run:
         if self.step % self.LOG_FREQUENCY == 0:
             now, steps = time.perf_counter(), self.step - self.logged_step
             self.log({"charts/SPS": round(steps / (now - self.logged_at), 1), **self.mean_losses()})
-            torch._foreach_zero_([tensor for pair in self.losses.values() for tensor in pair])
+            self.losses.clear()
             self.logged_at, self.logged_step = now, self.step
             self.bar.update(steps)
         if self.evaluator and self.step % self.args.eval_frequency == 0:
             self.log(self.evaluator.evaluate(self.agent))
 
-    def record_loss(self, name: str, loss: Tensor) -> None:
-        total, count = self.losses[name]
-        total.add_(loss)
-        count.add_(1)
+    def record_losses(self, losses: dict[str, Tensor]) -> None:
+        for name, loss in losses.items():
+            self.losses.setdefault(name, []).append(loss.clone())  # a CUDA graph overwrites its outputs
 
     def mean_losses(self) -> dict[str, float]:
-        means = {name: (total / count).item() for name, (total, count) in self.losses.items() if count}
+        means = {name: torch.stack(losses).mean().item() for name, losses in self.losses.items()}
         require_finite("a loss", list(means.values()))
         return means
 
@@ -743,8 +750,8 @@ class Run:
             for name, part in self.parts.items():
                 part.load_state_dict(checkpoint[name])
             self.step, metrics = checkpoint["step"], checkpoint["metrics"]
-            for name, pair in checkpoint["losses"].items():
-                self.losses[name] = [tensor.to(self.agent.device) for tensor in pair]
+            for name, losses in checkpoint["losses"].items():
+                self.losses[name] = [loss.to(self.agent.device) for loss in losses]
             torch.set_rng_state(checkpoint["cpu_rng"])
             if self.agent.device != "cpu" and checkpoint["cuda_rng"] is not None:
                 torch.cuda.set_rng_state(checkpoint["cuda_rng"])
