@@ -1,0 +1,99 @@
+"""Score a run's saved policy, and film it.
+
+python experiments/replay.py RUN_DIR --video hop.mp4
+"""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import torch
+import tyro
+from PIL import Image
+from saved_agent import SavedAgent, load_agent
+
+RENDERING_HELP = (
+    "For MuJoCo with no screen, install libegl1 and libgl1-mesa-dri and set MUJOCO_GL=egl, or install"
+    " libosmesa6 and set MUJOCO_GL=osmesa. For classic control, pip install 'gymnasium[classic-control]'."
+)
+
+
+def film(saved: SavedAgent, seed: int, path: Path, size: int, seconds: float) -> None:
+    try:
+        env = saved.script.Environment(saved.args, render_mode="rgb_array")
+        env.reset(seed)
+        Image.fromarray(env.env.render())
+    except Exception as error:
+        sys.exit(f"error: rendering cannot start ({error}). {RENDERING_HELP}")
+    steps_per_second = env.env.metadata.get("render_fps", 30)
+    stride = math.ceil(steps_per_second / 25)  # real time, at 25 frames a second or fewer
+    fps = steps_per_second / stride
+
+    def frames() -> Iterator[np.ndarray]:
+        while not env.done and len(env.rewards) < seconds * steps_per_second:
+            if len(env.rewards) % stride == 0:
+                image = Image.fromarray(env.env.render())
+                yield np.asarray(image.resize((size, round(size * image.height / image.width))))
+            env.step(saved.agent.act(torch.from_numpy(env.observation)).numpy())
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    timing: dict = {"duration": 1000 / fps, "loop": 0} if path.suffix.lower() == ".gif" else {"fps": fps}
+    with imageio.get_writer(path.absolute(), **timing) as writer:
+        for frame in frames():
+            writer.append_data(frame)  # type: ignore[attr-defined]
+    env.env.close()
+    print(f"Wrote {path}")
+
+
+def replay(
+    run_dir: Path,
+    /,
+    episodes: int = 10,
+    seed: int | None = None,
+    video: Path | None = None,
+    size: int = 480,
+    seconds: float = math.inf,
+    script: str | None = None,
+) -> None:
+    """Score the saved policy of a run with noise-free episodes.
+
+    Args:
+        run_dir: A run directory of any of the scripts.
+        episodes: How many episodes to score.
+        seed: Chooses the episodes; by default they are those of the run's own evaluations.
+        video: Film the first episode to this .mp4 or .gif file.
+        size: The video's width in pixels.
+        seconds: End the video after this long.
+        script: The script that trained the run, if it is in neither this folder nor the project's.
+    """
+    if video and (video.suffix.lower() not in (".mp4", ".gif") or size < 16 or not seconds > 0):
+        sys.exit("error: --video needs a .mp4 or .gif name, a --size of 16 or more, and --seconds above 0")
+    if video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    if video and os.environ.get("MUJOCO_GL"):
+        try:
+            import mujoco  # noqa: F401  (it loads the OpenGL library now, and would take training's import down)
+        except Exception as error:
+            print(f"note: MuJoCo cannot render here ({error})", file=sys.stderr)
+            os.environ["MUJOCO_GL"] = "disable"
+
+    saved = load_agent(run_dir, script, eval_episodes=episodes, **({} if seed is None else {"seed": seed}))
+    evaluator = saved.script.Evaluator(saved.args, saved.time_limit)
+    metrics = evaluator.evaluate(saved.agent)
+    returns = [sum(env.rewards[: saved.time_limit]) for env in evaluator.envs]
+    print(f"{saved.args.exp_name} on {saved.args.env_id} at step {saved.step:,}, {episodes} episodes")
+    print(
+        f"return {np.mean(returns):.2f} ± {np.std(returns):.2f} (from {min(returns):.2f} to {max(returns):.2f})"
+    )
+    if "eval/q_bias" in metrics:
+        print(f"critic {metrics['eval/q_estimate']:.2f}, Monte Carlo return {metrics['eval/mc_return']:.2f}")
+    if video:
+        film(saved, evaluator.seeds[0], video, size, seconds)
+
+
+if __name__ == "__main__":
+    tyro.cli(replay)

@@ -1,0 +1,67 @@
+"""What a run tells its user: the bar, the files and wandb."""
+
+import json
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from helpers import ROOT, TINY, flags, train, weights
+
+import be_td3
+import td3
+
+
+def test_config_holds_every_argument(script, tmp_path):
+    config = json.loads((train(script, tmp_path, seed=7) / "config.json").read_text())
+    assert script.Args(**config["args"]) == script.Args(**TINY, seed=7, run_dir=str(tmp_path))
+    assert (config["format_version"], config["script"], config["device"]) == (1, script.__name__, "cpu")
+    assert config["versions"]["torch"] == torch.__version__
+
+
+def test_speed_and_losses_cover_the_last_interval_only(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, strftime=td3.time.strftime)
+    clock.perf_counter = lambda: clock.now
+
+    def slow_update(agent, batch):
+        clock.now += 0.5
+        return torch.tensor(clock.now)
+
+    monkeypatch.setattr(td3, "time", clock)
+    monkeypatch.setattr(td3.Agent, "update_critic", slow_update)
+    train(td3, tmp_path, learning_starts=1, total_timesteps=200)
+    *_, last = (json.loads(line) for line in (tmp_path / "metrics.jsonl").open() if "SPS" in line)
+    assert last["charts/SPS"] == 2
+    assert last["losses/critic_loss"] == (50 + 99.5) / 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_bar():
+    import pty
+    import termios
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    command = [sys.executable, td3.__file__, *flags(**TINY | {"total_timesteps": 200})]
+    subprocess.run(command, stderr=terminal, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+    bar = os.read(screen, 65536).decode()
+    assert all(part in bar for part in ("200/200", "<00:00", "step/s", "return"))
+
+
+def test_an_offline_wandb_run_holds_the_logged_values(tmp_path):
+    run_dir = train(be_td3, tmp_path / "run", track=True)
+    (offline,) = run_dir.glob("wandb/offline-run-*")
+    for name in ("charts/episodic_return", "bandit/epsilon"):
+        command = [sys.executable, "-m", "wandb", "leet", "history", offline, "--keys", name]
+        print(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert 0
+
+
+def test_tracking_keeps_the_weights_and_continues_one_wandb_run(script, tmp_path):
+    train(script, "tracked", track=True, total_timesteps=60)
+    run_dir = train(script, "tracked", track=True)
+    run_id = json.loads((run_dir / "config.json").read_text())["run_id"]
+    assert {path.name for path in run_dir.glob("wandb/offline-run-*/*.wandb")} == {f"run-{run_id}.wandb"}
+    assert torch.equal(weights(run_dir), weights(train(script, "plain")))

@@ -1,0 +1,37 @@
+import ctypes.util
+
+import imageio.v2 as imageio
+import pytest
+from helpers import column, run, train
+from replay import replay
+
+import be_td3
+
+REPLAY = "experiments/replay.py"
+
+
+def test_the_score_is_the_runs_last_evaluation(script, tmp_path, capsys):
+    train(script, tmp_path, eval_frequency=120)
+    replay(tmp_path)
+    assert f"return {column(tmp_path, 'eval/episodic_return')[-1]:.2f} ±" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1")
+@pytest.mark.parametrize("name", ["clip.gif", "a clip.mp4"])
+def test_films_without_a_screen(tmp_path, name):
+    train(be_td3, "run", env_id="Swimmer-v4", max_episode_steps=8)
+    run(REPLAY, "run", "--episodes", "1", "--video", name, "--size", "96", DISPLAY="")
+    frames = imageio.mimread(tmp_path / name)
+    assert len(frames) == 8 and frames[0].shape[:2] == (96, 96)
+    assert (frames[0][..., :3] != frames[-1][..., :3]).any()
+
+
+def test_says_what_to_install_when_rendering_cannot_start():
+    train(be_td3, "run", env_id="Swimmer-v4", max_episode_steps=8)
+    result = run(REPLAY, "run", "--episodes", "1", "--video", "clip.gif", status=1, MUJOCO_GL="none-such")
+    assert "libegl1" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_folder_with_no_agent_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="holds no saved agent"):
+        replay(tmp_path)
