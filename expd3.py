@@ -444,7 +444,7 @@ def check_memory(rows: Tensor) -> None:
 def use_bfloat16(agent: Agent) -> None:
     """Middle layers only: rounded outputs would make twin critics tie, and so erase min against max."""
 
-    def forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    def forward(layer: Any, x: Tensor) -> Tensor:
         return nn.functional.linear(x.bfloat16(), layer.weight.bfloat16(), layer.bias.bfloat16()).float()
 
     for network in agent.modules():
@@ -679,7 +679,7 @@ class Run:
             print(f"Finished {self.step:,} steps in {path}")
 
     def wandb_options(self) -> dict[str, Any]:
-        config, path = self.directory.config, self.directory.path
+        config, path = self.directory.config, self.directory.path.absolute()
         place = {"project": self.args.wandb_project_name, "entity": self.args.wandb_entity, "dir": path}
         return place | {
             "name": path.name,

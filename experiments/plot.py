@@ -123,9 +123,8 @@ def plot(
             figure.savefig(out / f"{name}.png", dpi=120)
         else:
             (out / f"{name}.png").unlink(missing_ok=True)  # it would show other runs
-    print(
-        f"Wrote {', '.join(f'{name}.png' for name in figures if figures[name])}, returns.md and curves.csv in {out}"
-    )
+    pictures = [f"{name}.png" for name, figure in figures.items() if figure]
+    print(f"Wrote {', '.join(pictures)}, returns.md and curves.csv in {out}")
 
 
 if __name__ == "__main__":

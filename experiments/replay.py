@@ -28,6 +28,7 @@ def film(saved: SavedAgent, seed: int, path: Path, size: int, seconds: float) ->
         env.reset(seed)
         Image.fromarray(env.env.render())
     except Exception as error:
+        sys.unraisablehook = lambda _: None  # the half-made renderer fails again when it is collected
         sys.exit(f"error: rendering cannot start ({error}). {RENDERING_HELP}")
     steps_per_second = env.env.metadata.get("render_fps", 30)
     stride = math.ceil(steps_per_second / 25)  # real time, at 25 frames a second or fewer
@@ -74,9 +75,9 @@ def replay(
         sys.exit("error: --video needs a .mp4 or .gif name, a --size of 16 or more, and --seconds above 0")
     if video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
-    if video and os.environ.get("MUJOCO_GL"):
-        try:
-            import mujoco  # noqa: F401  (it loads the OpenGL library now, and would take training's import down)
+    if video:
+        try:  # this import loads OpenGL. If that fails, the policy can still be scored without it.
+            import mujoco  # noqa: F401
         except Exception as error:
             print(f"note: MuJoCo cannot render here ({error})", file=sys.stderr)
             os.environ["MUJOCO_GL"] = "disable"

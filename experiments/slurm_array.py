@@ -28,7 +28,7 @@ class Requeueable:
 
     def __call__(self, job: Job) -> bool:
         status = job.start().wait()
-        if status - 128 in (signal.SIGTERM, signal.SIGUSR2):
+        if any(status in (128 + number, -number) for number in (signal.SIGTERM, signal.SIGUSR2)):
             time.sleep(120)  # SLURM's signal reached the run first; returning now would forgo the requeue
         if status == 0:
             job.mark_finished()

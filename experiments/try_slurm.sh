@@ -44,7 +44,7 @@ timeout 60 bash -c 'until sinfo --noheader | grep -q idle; do sleep 1; done'
 export PYTHONPATH=$root/tests
 sweep=(python "$root/experiments/sweep.py" --variants be_td3 --env-ids toy_envs:Toy-v0 --seeds 1 2)
 flags=(--env-kwargs '{"kind": "Slow"}' --total-timesteps 1000 --learning-starts 100 --hidden-size 16)
-TOY_DELAY=0.1 "${sweep[@]}" --out slurm --on-slurm --slurm.minutes 1 -- "${flags[@]}" --eval-frequency 0 &
+TOY_DELAY=0.1 "${sweep[@]}" --out slurm --on-slurm --slurm.minutes 2 -- "${flags[@]}" --eval-frequency 0 &
 following=$!
 timeout 60 bash -c 'until [ "$(ls slurm/*/metrics.jsonl 2>/dev/null | wc -l)" = 2 ]; do sleep 1; done'
 sleep 3

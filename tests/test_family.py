@@ -13,7 +13,7 @@ import be_td3
 import td3
 import td3_ablation
 
-# The definitions in which each script may differ from td3.py, and how many of td3.py's lines in them it replaces.
+# The definitions in which each script may differ from td3.py, and how many of td3.py's lines it replaces.
 IDEAS = {
     "td3": (set(), 0),
     "td3_ablation": ({"Hyperparameters", "Agent", "train"}, 1),

@@ -8,7 +8,7 @@ import types
 
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, train, weights
+from helpers import ROOT, TINY, flags, rows, train, weights
 
 import be_td3
 import td3
@@ -55,8 +55,9 @@ def test_an_offline_wandb_run_holds_the_logged_values(tmp_path):
     (offline,) = run_dir.glob("wandb/offline-run-*")
     for name in ("charts/episodic_return", "bandit/epsilon"):
         command = [sys.executable, "-m", "wandb", "leet", "history", offline, "--keys", name]
-        print(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    assert 0
+        history = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]
+        logged = [(row["global_step"], row[name]) for row in rows(run_dir) if name in row]
+        assert logged and [(row["global_step"], row[name]) for row in history] == logged
 
 
 def test_tracking_keeps_the_weights_and_continues_one_wandb_run(script, tmp_path):

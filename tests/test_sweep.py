@@ -5,7 +5,8 @@ import time
 
 import psutil
 import pytest
-from helpers import TINY, assert_same_run, checkpoint, flags, run, snapshot, start, train
+import submitit
+from helpers import ROOT, TINY, assert_same_run, checkpoint, flags, run, snapshot, start, train
 from jobs import Job
 from local_pool import run_locally
 from scripts import import_script
@@ -94,9 +95,6 @@ def test_runs_are_spread_over_the_gpus(tmp_path):
 
 
 def test_submitit_requeues_a_job_that_then_resumes(tmp_path, monkeypatch):
-    import submitit
-    from helpers import ROOT
-
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests'}:{ROOT / 'experiments'}")
     monkeypatch.setenv("TOY_DELAY", "0.02")
     words = flags(**TINY, env_kwargs='{"kind": "Slow"}')
@@ -105,7 +103,9 @@ def test_submitit_requeues_a_job_that_then_resumes(tmp_path, monkeypatch):
     executor.update_parameters(timeout_min=5)
     submitted = executor.submit(Requeueable(), job)
     wait_for((job.run_dir / "metrics.jsonl").exists)
-    submitted._interrupt()
+    family = psutil.Process().children(recursive=True)
+    (training,) = (process for process in family if str(job.run_dir) in process.cmdline())
+    training.parent().send_signal(signal.SIGUSR2)  # SLURM's warning, to submitit's task
     assert submitted.result() is True
     assert "Saved at step" in job.log.read_text()
     monkeypatch.delenv("TOY_DELAY")
