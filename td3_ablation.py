@@ -500,8 +500,9 @@ def compiled_calls(function: Callable[[], Any], agent: Agent) -> Iterator[Any]:
         "size_asserts": False,
     }
     compiled = torch.no_grad()(torch.compile(trace(function, agent), fullgraph=True, options=options))
-    while True:
-        yield compiled()
+    with explain("--compile failed", torch._dynamo.exc.TorchDynamoException):
+        while True:
+            yield compiled()
 
 
 def cuda_graph_calls(function: Callable[[], Any]) -> Iterator[Any]:

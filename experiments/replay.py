@@ -87,9 +87,8 @@ def replay(
     metrics = evaluator.evaluate(saved.agent)
     returns = [sum(env.rewards[: saved.time_limit]) for env in evaluator.envs]
     print(f"{saved.args.exp_name} on {saved.args.env_id} at step {saved.step:,}, {episodes} episodes")
-    print(
-        f"return {np.mean(returns):.2f} ± {np.std(returns):.2f} (from {min(returns):.2f} to {max(returns):.2f})"
-    )
+    extremes = f"from {min(returns):.2f} to {max(returns):.2f}"
+    print(f"return {np.mean(returns):.2f} ± {np.std(returns):.2f} ({extremes})")
     if "eval/q_bias" in metrics:
         print(f"critic {metrics['eval/q_estimate']:.2f}, Monte Carlo return {metrics['eval/mc_return']:.2f}")
     if video:

@@ -6,9 +6,13 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 chmod 755 "$work"
 cd "$work"
-trap 'scancel --me || true; sleep 2; kill $(jobs -p) 2>/dev/null' EXIT
-
 export SLURM_CONF=$work/slurm.conf
+stop() {
+  scancel --me && timeout 60 bash -c 'while squeue --noheader | grep -q .; do sleep 1; done' || true
+  kill $(jobs -p) 2> /dev/null
+}
+trap stop EXIT
+
 node=$(hostname -s)
 cat > "$SLURM_CONF" <<CONF
 ClusterName=trial

@@ -118,6 +118,12 @@ def test_a_refusal_is_all_that_reaches_standard_error():
     assert run("td3.py", "--env-id", "Hopper-v2", status=1).stderr.count("\n") == 1
 
 
+def test_compiling_without_a_compiler_is_refused_in_one_line(tmp_path):
+    variables = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    (line,) = run("td3.py", *flags(**TINY), "--compile", status=1, **variables).stderr.splitlines()
+    assert "--compile failed" in line and "C++ compiler" in line
+
+
 def test_an_error_in_the_users_environment_keeps_its_traceback():
     assert "len(None)" in run("td3.py", *toy("Broken"), status=1).stderr
 
