@@ -389,7 +389,7 @@ class Evaluator:
         self.seeds = np.random.default_rng([args.seed, 1]).integers(2**31, size=args.eval_episodes).tolist()
         self.envs = [Environment(args, max_episode_steps=max(time_limit, horizon)) for _ in self.seeds]
 
-    def evaluate(self, agent: Agent) -> dict[str, float]:
+    def evaluate(self, agent: Agent, give_up: Callable[[], object] = lambda: False) -> dict[str, float]:
         def observe(envs: list[Environment]) -> Tensor:
             return torch.from_numpy(np.array([env.observation for env in envs])).to(agent.device)
 
@@ -397,6 +397,8 @@ class Evaluator:
             env.reset(seed)
         q_estimate = agent.q_estimate(observe(self.envs), agent.act(observe(self.envs))).mean().item()
         while running := [env for env in self.envs if not env.done]:
+            if give_up():
+                return {}
             for env, action in zip(running, agent.act(observe(running)).cpu().numpy(), strict=True):
                 env.step(action)
 
@@ -632,7 +634,7 @@ class Run:
         self.metrics_path = self.directory.path / "metrics.jsonl"
         self.evaluator = Evaluator(args, env.time_limit) if args.eval_frequency else None
         self.losses: dict[str, list[Tensor]] = {}  # since the last report; on the device, so as not to wait
-        self.step = self.stop_signal = 0
+        self.step = self.evaluated_step = self.stop_signal = 0
         self.tracker: Any = None
         if args.precision == "bf16":
             use_bfloat16(agent)
@@ -674,6 +676,7 @@ class Run:
             try:
                 with self.bar:
                     yield
+                self.evaluate_if_due(give_up=lambda: False)
                 self.save()
             except RunError as error:
                 raise RunError(f"stopped at step {self.step}: {error}") from error
@@ -699,6 +702,7 @@ class Run:
                 cleanup.callback(signal.signal, number, signal.signal(number, request_stop))
 
     def begin_step(self) -> None:
+        self.evaluate_if_due(give_up=lambda: self.stop_signal)  # a resumed run makes up for it
         if self.stop_signal:
             self.save()
             self.bar.close()
@@ -716,8 +720,13 @@ class Run:
             self.losses.clear()
             self.logged_at, self.logged_step = now, self.step
             self.bar.update(steps)
-        if self.evaluator and self.step % self.args.eval_frequency == 0:
-            self.log(self.evaluator.evaluate(self.agent))
+
+    def evaluate_if_due(self, give_up: Callable[[], object]) -> None:
+        if not self.evaluator or self.step % self.args.eval_frequency or self.step == self.evaluated_step:
+            return
+        if metrics := self.evaluator.evaluate(self.agent, give_up):
+            self.log(metrics)
+            self.evaluated_step = self.step
 
     def record_losses(self, losses: dict[str, Tensor]) -> None:
         for name, loss in losses.items():
@@ -745,6 +754,7 @@ class Run:
         require_finite("a weight", nn.utils.parameters_to_vector(self.agent.parameters()).numpy(force=True))
         checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
             "step": self.step,
+            "evaluated_step": self.evaluated_step,
             "losses": self.losses,
             "metrics": self.metrics_path.read_text(),
             "cpu_rng": torch.get_rng_state(),
@@ -758,7 +768,8 @@ class Run:
         if checkpoint := self.directory.load_checkpoint():
             for name, part in self.parts.items():
                 part.load_state_dict(checkpoint[name])
-            self.step, metrics = checkpoint["step"], checkpoint["metrics"]
+            self.step, self.evaluated_step = checkpoint["step"], checkpoint["evaluated_step"]
+            metrics = checkpoint["metrics"]
             for name, losses in checkpoint["losses"].items():
                 self.losses[name] = [loss.to(self.agent.device) for loss in losses]
             torch.set_rng_state(checkpoint["cpu_rng"])

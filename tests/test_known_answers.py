@@ -35,7 +35,7 @@ def test_termination_stops_bootstrapping(script, tmp_path):
 @pytest.mark.parametrize(("kind", "gamma"), [("SelfTruncating", 0.9), ("Endless", 1.0), ("Endless", 0.99999)])
 def test_a_monte_carlo_return_that_would_be_wrong_is_left_out(script, tmp_path, kind, gamma):
     train(script, tmp_path, kind, gamma=gamma, total_timesteps=10, eval_frequency=10)
-    assert set(rows(tmp_path)[-2]) == {"global_step", "eval/episodic_return", "eval/q_estimate"}
+    assert set(rows(tmp_path)[-1]) == {"global_step", "eval/episodic_return", "eval/q_estimate"}
 
 
 def test_no_transition_spans_two_episodes(script, tmp_path):

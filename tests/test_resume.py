@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,8 +50,21 @@ def test_a_signal_saves_and_the_run_continues_exactly(
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_signal_does_not_wait_for_an_evaluation(script, monkeypatch):
+    settings = {"eval_frequency": 50, "eval_episodes": 1}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        evaluate = script.Evaluator.evaluate
+        patch.setattr(
+            script.Evaluator, "evaluate", lambda *a: signal.raise_signal(signal.SIGINT) or evaluate(*a)
+        )
+        train(script, "parts", **settings)
+    assert not column(Path("parts"), "eval/episodic_return")
+    assert_same_run(train(script, "parts", **settings), train(script, "whole", **settings))
+
+
 def test_extending_at_every_step_changes_nothing(script, stateful_settings, tmp_path):
     settings = stateful_settings | {"learning_starts": 4, "buffer_size": 9, "max_episode_steps": 3}
+    settings |= {"eval_frequency": 6, "eval_episodes": 1, "gamma": 0.5}
     for steps in range(1, 21):
         train(script, tmp_path / "parts", total_timesteps=steps, **settings)
     assert_same_run(tmp_path / "parts", train(script, tmp_path / "whole", total_timesteps=20, **settings))
