@@ -19,7 +19,7 @@ IDEAS = {
     "td3_ablation": ({"Hyperparameters", "Agent", "train"}, 1),
     "be_td3": ({"Hyperparameters", "BiasBandit", "Agent", "train"}, 2),
     "expd3": ({"Hyperparameters", "expectile_loss", "Agent"}, 12),
-    "expddpg": ({"Hyperparameters", "expectile_loss", "Agent", "train"}, 28),
+    "expddpg": ({"Hyperparameters", "expectile_loss", "Agent", "train"}, 26),
 }
 
 
