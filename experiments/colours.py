@@ -7,15 +7,12 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from variants import PAPER_VARIANTS
 
-PALETTE = [
-    to_hex(colormaps[name](i))
-    for name, indices in (("tab10", range(10)), ("tab20b", range(0, 20, 2)))
-    for i in indices
-]
+# tab20b holds four shades each of five hues. This order visits every hue before it repeats one.
+SHADES = [4 * hue + shade for shade in (0, 2, 1, 3) for hue in range(5)]
+PALETTE = [to_hex(colour) for colour in (*colormaps["tab10"](range(10)), *colormaps["tab20b"](SHADES))]
 
 
 def variant_colours(labels: Iterable[str]) -> dict[str, str]:
     """The paper's variants have fixed colours. Other labels take the remaining ones, in sorted order."""
-    others = sorted(set(labels) - set(PAPER_VARIANTS))
-    remaining = itertools.cycle(PALETTE[len(PAPER_VARIANTS) :][::-1])
-    return dict(zip(PAPER_VARIANTS, PALETTE, strict=False)) | dict(zip(others, remaining, strict=False))
+    names = [*PAPER_VARIANTS, *sorted(set(labels) - set(PAPER_VARIANTS))]
+    return dict(zip(names, itertools.cycle(PALETTE)))

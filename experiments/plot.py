@@ -54,7 +54,10 @@ def draw_figure(
         return None
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(6.4, 4.6 * columns), 3.8 * rows + 0.4), layout="constrained")
+    figure = Figure(
+        figsize=(max(6.4, 4.6 * columns), (3.6 + 0.1 * table["label"].nunique()) * rows + 0.5),
+        layout="constrained",
+    )
     for index, (env_id, env_runs) in enumerate(panels, start=1):
         axes = figure.add_subplot(
             rows, columns, index, title=env_id, xlabel="Environment steps", ylabel=y_label
@@ -65,7 +68,7 @@ def draw_figure(
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
-        axes.legend(fontsize="x-small")
+        axes.legend(fontsize="x-small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     smoothed = f"moving average over {smoothing} evaluations" if smoothing > 1 else "no smoothing"
     caption = (
         f"Mean over seeds ± half a standard deviation; {smoothed}.\nDotted where some seeds have no value."
