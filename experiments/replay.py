@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import imageio.v2 as imageio
 import numpy as np
@@ -22,10 +23,19 @@ RENDERING_HELP = (
 )
 
 
+def follow_the_robot(env: Any) -> None:
+    """MuJoCo's free camera stands still, and a robot that has learned to run leaves the picture."""
+    if hasattr(env, "mujoco_renderer") and env.mujoco_renderer.camera_id == -1:
+        names = [env.model.camera(index).name for index in range(env.model.ncam)]
+        if "track" in names:
+            env.mujoco_renderer.camera_id = names.index("track")
+
+
 def film(saved: SavedAgent, seed: int, path: Path, size: int, seconds: float) -> None:
     try:
         env = saved.script.Environment(saved.args, render_mode="rgb_array")
         env.reset(seed)
+        follow_the_robot(env.env.unwrapped)
         Image.fromarray(env.env.render())
     except Exception as error:
         sys.unraisablehook = lambda _: None  # the half-made renderer fails again when it is collected
