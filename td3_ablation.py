@@ -123,12 +123,9 @@ class Agent(nn.Module):
         adam = partial(torch.optim.Adam, lr=hp.learning_rate, fused=True, capturable=True)
         self.actor_optimizer = adam(self.actor.parameters())
         self.critic_optimizer = adam(self.critics.parameters())
-        self.actor_weights = [*self.actor.parameters()]
-        self.online_weights: list[Tensor] = [*self.actor.parameters(), *self.critics.parameters()]
-        self.target_weights: list[Tensor] = [
-            *self.target_actor.parameters(),
-            *self.target_critics.parameters(),
-        ]
+        self.actor_weights = tuple(self.actor.parameters())
+        self.online_weights = (*self.actor.parameters(), *self.critics.parameters())
+        self.target_weights = (*self.target_actor.parameters(), *self.target_critics.parameters())
 
     @torch.no_grad()
     def act(self, observation: Tensor, explore: bool = False) -> Tensor:
@@ -242,9 +239,7 @@ class Args(Hyperparameters):
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     threads: Annotated[int, "[1, 1024]"] = 1  # CPU threads; keep 1 when runs share a machine
     cuda_graphs: bool = True  # on a GPU, replay the update and the action as CUDA graphs
-    compile: bool = (
-        False  # compile the update and the action; needs a C++ compiler, and up to a minute at first
-    )
+    compile: bool = False  # compile the update and the action; needs a C++ compiler, and a minute at first
     precision: Literal["fp32", "bf16"] = "fp32"  # bf16 computes each network's middle layer in bfloat16
     checkpoint_seconds: Annotated[float, "[0, inf]"] = 600.0  # time between checkpoints
     track: bool = False  # also log to Weights & Biases
@@ -261,7 +256,7 @@ def train(args: Args) -> Path:
         agent = Agent(env.observation_size, env.action_size, args, device)
         buffer = ReplayBuffer(env.observation_size, env.action_size, args.buffer_size, device)  # line 3
         check_memory(buffer.rows)
-    run = Run(args, env, agent, buffer)
+    run = Run(args, env, agent, buffer)  # counts the steps, logs, evaluates and saves
 
     def update(with_actor: bool) -> dict[str, Tensor]:
         batch = buffer.sample(args.batch_size)  # line 13
@@ -272,6 +267,7 @@ def train(args: Args) -> Path:
         return losses
 
     random_steps = max(args.learning_starts, 1)  # the first update needs a transition to sample
+    # Accelerating changes how a function runs (as a CUDA graph, or compiled), not what it computes.
     explore = accelerate_exploration(agent, env, args)
     critic_update = accelerate(partial(update, with_actor=False), agent, args)
     full_update = accelerate(partial(update, with_actor=True), agent, args)
@@ -299,7 +295,8 @@ def train(args: Args) -> Path:
     return run.directory.path
 
 
-# The algorithm ends here. The rest is plumbing, and is the same in all five scripts.
+# The algorithm ends here. The rest is plumbing, and is the same in all five scripts. In order:
+# errors, the environment, evaluation, speed, the run's files, the run's bookkeeping, the command line.
 
 
 class RunError(Exception):
@@ -308,6 +305,7 @@ class RunError(Exception):
 
 @contextmanager
 def explain(problem: str, *causes: type[Exception]) -> Iterator[None]:
+    """Turn any of `causes`, if the block raises it, into a RunError that names the problem."""
     try:
         yield
     except causes as error:
@@ -393,6 +391,7 @@ class Evaluator:
 
     def __init__(self, args: Args, time_limit: int) -> None:
         self.gamma, self.time_limit = args.gamma, time_limit
+        # The critic estimates an endless sum, so episodes outlast the time limit until γⁿ is negligible.
         horizon = next((n for n in range(10_001) if args.gamma**n < self.TAIL_WEIGHT), 0)
         self.seeds = np.random.default_rng([args.seed, 1]).integers(2**31, size=args.eval_episodes).tolist()
         self.envs = [Environment(args, max_episode_steps=max(time_limit, horizon)) for _ in self.seeds]
@@ -546,9 +545,9 @@ class RunDirectory:
 
     FORMAT_VERSION = 1
     FREE_TO_CHANGE = (
-        *("total_timesteps", "exp_name", "run_dir", "eval_frequency", "eval_episodes", "device", "threads"),
-        *("cuda_graphs", "compile", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
-    )
+        "total_timesteps", "exp_name", "run_dir", "eval_frequency", "eval_episodes", "device", "threads",
+        "cuda_graphs", "compile", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity",
+    )  # fmt: skip
 
     def __init__(self, args: Args, device: str) -> None:
         run_id = uuid.uuid4().hex[:8]
@@ -608,15 +607,17 @@ class RunDirectory:
 
     def save_checkpoint(self, checkpoint: dict[str, Any], networks: dict[str, Tensor]) -> None:
         origin = {key: self.config[key] for key in ("format_version", "run_id")}
-        self.replace("checkpoint.pt", partial(torch.save, checkpoint | origin))
-        self.replace("agent.pt", partial(torch.save, {key: value.cpu() for key, value in networks.items()}))
+        self.write_whole("checkpoint.pt", partial(torch.save, checkpoint | origin))
+        on_cpu = {name: weight.cpu() for name, weight in networks.items()}
+        self.write_whole("agent.pt", partial(torch.save, on_cpu))
         self.config["saved_step"] = checkpoint["step"]  # last, so that it vouches for both files
         self.save_config()
 
     def save_config(self) -> None:
-        self.replace("config.json", lambda file: file.write(json.dumps(self.config, indent=2).encode()))
+        self.write_whole("config.json", lambda file: file.write(json.dumps(self.config, indent=2).encode()))
 
-    def replace(self, name: str, write: Callable[[Any], object]) -> None:
+    def write_whole(self, name: str, write: Callable[[Any], object]) -> None:
+        """A rename is atomic, so a crash leaves the old file or the new one, and never a part."""
         draft = self.path / f".{name}.draft"
         with explain(f"cannot write {self.path / name} (is the disk full?)", OSError, RuntimeError):
             try:
@@ -669,9 +670,7 @@ class Run:
             self.catch_signals(cleanup)
             self.load()
             if args.track:
-                with explain("wandb did not start", wandb.Error):
-                    self.tracker = cleanup.enter_context(wandb.init(**self.wandb_options()))
-                self.tracker.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back
+                self.tracker = cleanup.enter_context(self.start_wandb())
             print(
                 f"{args.exp_name} on {args.env_id}, from step {self.step:,} | device {self.agent.device}"
                 f" | buffer {args.buffer_size:,} rows, {self.buffer.rows.nbytes / 1e6:,.0f} MB"
@@ -690,15 +689,21 @@ class Run:
                 raise RunError(f"stopped at step {self.step}: {error}") from error
             print(f"Finished {self.step:,} steps in {path}")
 
-    def wandb_options(self) -> dict[str, Any]:
-        config, path = self.directory.config, self.directory.path.absolute()
-        place = {"project": self.args.wandb_project_name, "entity": self.args.wandb_entity, "dir": path}
-        return place | {
-            "name": path.name,
-            "id": config["run_id"],
-            "resume": "allow",
-            "config": config["args"],
-        }
+    def start_wandb(self) -> Any:
+        import wandb
+
+        with explain("wandb did not start", wandb.Error):
+            tracker = wandb.init(
+                project=self.args.wandb_project_name,
+                entity=self.args.wandb_entity,
+                dir=self.directory.path.absolute(),
+                name=self.directory.path.absolute().name,
+                id=self.directory.config["run_id"],
+                resume="allow",
+                config=self.directory.config["args"],
+            )
+        tracker.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back
+        return tracker
 
     def catch_signals(self, cleanup: ExitStack) -> None:
         def request_stop(number: int, _frame: object) -> None:
@@ -784,7 +789,7 @@ class Run:
             if self.agent.device != "cpu" and checkpoint["cuda_rng"] is not None:
                 torch.cuda.set_rng_state(checkpoint["cuda_rng"])
         self.directory.save_config()
-        self.directory.replace(self.metrics_path.name, lambda file: file.write(metrics.encode()))
+        self.directory.write_whole(self.metrics_path.name, lambda file: file.write(metrics.encode()))
 
 
 def flag(name: str) -> str:
@@ -792,6 +797,7 @@ def flag(name: str) -> str:
 
 
 def check_args(args: Args) -> None:
+    """Refuse any value outside the interval in its field's annotation."""
     if not isinstance(args.env_kwargs, dict):
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}")
     for setting in fields(args):
@@ -806,6 +812,8 @@ def check_args(args: Args) -> None:
 
 
 def parse_args() -> Args:
+    """The command line, with counts such as 1e6, and --env-kwargs as JSON."""
+
     def count(words: list[str]) -> float:
         return int(number) if (number := float(words[0])).is_integer() else number
 

@@ -99,15 +99,15 @@ def test_sudden_death_with_and_without_a_checkpoint(tmp_path, event, seconds):
 @pytest.mark.parametrize("name", ["agent.pt", "config.json"])
 def test_death_between_the_files_of_the_last_save(tmp_path, monkeypatch, name):
     train(td3, "parts", total_timesteps=60)
-    replace = td3.RunDirectory.replace
+    write_whole = td3.RunDirectory.write_whole
 
     def die(directory, file, write):
         if file == name and checkpoint(directory.path)["step"] == 120:
             raise KeyboardInterrupt
-        replace(directory, file, write)
+        write_whole(directory, file, write)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(td3.RunDirectory, "replace", die)
+        patch.setattr(td3.RunDirectory, "write_whole", die)
         train(td3, "parts")
     assert_same_run(train(td3, "parts"), train(td3, "whole"))
 
