@@ -500,6 +500,8 @@ def compiled_calls(function: Callable[[], Any], agent: Agent) -> Iterator[Any]:
         "guard_filter_fn": lambda guards: [False] * len(guards),  # a trace has no inputs to check
         "size_asserts": False,
     }
+    # torch's cache ignores the CPU's vector width, and code made for another width corrupts memory.
+    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
     compiled = torch.no_grad()(torch.compile(trace(function, agent), fullgraph=True, options=options))
     with explain("--compile failed", torch._dynamo.exc.TorchDynamoException):
         while True:

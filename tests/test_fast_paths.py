@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import assert_same_run, make_learner, parameters, play_out_changes, train
+from helpers import (
+    TINY,
+    assert_same_run,
+    flags,
+    make_learner,
+    parameters,
+    play_out_changes,
+    run,
+    train,
+    weights,
+)
 
 import be_td3
 import td3
@@ -73,3 +83,11 @@ def test_bfloat16_keeps_twin_critics_apart():
 def test_fast_modes_resume_exactly(tmp_path, mode):
     train(be_td3, tmp_path / "parts", total_timesteps=75, **mode)
     assert_same_run(train(be_td3, tmp_path / "parts", **mode), train(be_td3, tmp_path / "whole", **mode))
+
+
+def test_code_compiled_for_one_vector_width_is_not_reused_for_another(tmp_path):
+    # Nodes of a cluster may share a cache, and differ in their CPUs.
+    words = ["expddpg.py", "--compile", *flags(**TINY | {"hidden_size": 32, "total_timesteps": 40})]
+    run(*words, "--run-dir", "native")
+    run(*words, "--run-dir", "narrow", ATEN_CPU_CAPABILITY="avx2")
+    torch.testing.assert_close(weights(tmp_path / "narrow"), weights(tmp_path / "native"), atol=1e-4, rtol=0)
