@@ -56,7 +56,9 @@ def test_mean_band_and_table_with_an_unfinished_run(tmp_path, capsys):
     band = sorted({y for x, y in axes.collections[0].get_paths()[0].vertices if x == 20})
     assert band == pytest.approx([3 - 7**0.5 / 2, 3 + 7**0.5 / 2])
     # A resample of three is all 1s, or all 6s, one time in 27: more than the 2.5% in each tail.
-    assert "| 20 | 3 | 3.0 ± 2.6 | 1.0 to 6.0 | 2.5 |" in returns_table(table)
+    assert "| 20 | 3 | 3.0 ± 2.6 | 1.0 to 6.0 | 2.5 | not measured |  | 1.0, 2.0, 6.0 |" in returns_table(
+        table
+    )
     assert "seed 9: step 10 of 20" in returns_table(table)
 
 
@@ -76,3 +78,9 @@ def test_share_of_max_choices(tmp_path):
 
 def test_a_folder_with_no_runs_is_refused(tmp_path):
     assert "found no run" in run(PLOT, tmp_path, status=1).stderr
+
+
+def test_the_share_on_max_weighs_steps_not_episodes(tmp_path):
+    arms = [{"global_step": step, "bandit/arm": arm} for step, arm in [(2, 0), (5, 0), (10, 0), (20, 1)]]
+    write_run(tmp_path / "run", [1, 1], more_rows=arms)
+    assert "| 50% |" in returns_table(with_labels(read_curves([tmp_path])))
