@@ -9,6 +9,8 @@ same cores. A ratio is the median over those rounds, so a machine whose speed dr
 
 import importlib.util
 import json
+import os
+import re
 import shlex
 import subprocess
 import sys
@@ -34,7 +36,7 @@ class Options:
         *("sb3", "sbx", "td3", "td3 --compile", "td3 --compile --precision bf16"),
         *("be_td3", "td3_ablation", "expd3", "expddpg", "limit", "limit --precision bf16"),
     )
-    """Each is a script's name, sb3, sbx or limit, then any of the scripts' flags."""
+    """Each is a script's name, sb3, sbx or limit, then any of the scripts' flags, and any VARIABLE=value."""
     rounds: int = 60  # turns for each contestant
     turn_steps: int = 50  # training steps in a turn
 
@@ -46,13 +48,16 @@ class Contestant:
         self, name: str, env_id: str, options: Options, flags: list[str], cleanup: ExitStack
     ) -> None:
         self.name = name
-        program, *own_flags = shlex.split(name)
+        words = shlex.split(name)
+        settings = [word for word in words if re.match(r"[A-Z_]+=", word)]
+        program, *own_flags = (word for word in words if word not in settings)
         worker = Path(__file__).with_name("benchmark_worker.py")
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         self.log = Path(scratch, "log")
         started = time.perf_counter()
         self.process = subprocess.Popen(
             [sys.executable, worker, program, env_id, str(options.turn_steps), scratch, *flags, *own_flags],
+            env=os.environ | dict(setting.split("=", 1) for setting in settings),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=cleanup.enter_context(self.log.open("w")),

@@ -27,3 +27,9 @@ def test_a_missing_peer_is_reported(monkeypatch, capsys):
     monkeypatch.setitem(benchmark.PEER_PACKAGES, "sbx", "no_such_package")
     benchmark.main(benchmark.Options(contestants=("sbx",), rounds=1), [])
     assert "sbx: not installed" in capsys.readouterr().out
+
+
+def test_a_variable_reaches_its_contestant():
+    options = benchmark.Options(contestants=("td3 PYTHONHASHSEED=never",), rounds=1)
+    with pytest.raises(SystemExit, match="PYTHONHASHSEED must be"):
+        benchmark.main(options, [])
