@@ -271,7 +271,7 @@ def train(args: Args) -> Path:
                     action = explore(observation)  # line 10
                     # The update comes before the step, so that a GPU works while the simulator does.
                     run.record_losses(full_update())
-                next_observation, reward, terminated = env.step(action)
+                next_observation, reward, terminated = env.step(action)  # line 11
                 buffer.add(observation, action, next_observation, reward, terminated)  # line 12
                 run.end_step()
             if env.done:

@@ -287,7 +287,7 @@ def train(args: Args) -> Path:
                     # The update comes before the step, so that a GPU works while the simulator does.
                     actor_is_due = (run.step - random_steps) % args.policy_frequency == 0  # line 21
                     run.record_losses(full_update() if actor_is_due else critic_update())
-                next_observation, reward, terminated = env.step(action)
+                next_observation, reward, terminated = env.step(action)  # line 11
                 buffer.add(observation, action, next_observation, reward, terminated)  # line 12
                 run.end_step()
             if env.done:
