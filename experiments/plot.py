@@ -83,6 +83,7 @@ def plot(
     out: Path = Path("figures"),
     smoothing: int = 5,
     variants: tuple[str, ...] = (),
+    from_step: int = 0,
 ) -> None:
     """Draw the figures of a set of runs, and write their table and their CSV.
 
@@ -91,12 +92,17 @@ def plot(
         out: The folder to write to.
         smoothing: Evaluations in the centred moving average; 1 for none.
         variants: Draw only these; the table and the CSV still hold every run.
+        from_step: Draw only from this step on, so that the untrained policy does not set the scale.
     """
     if smoothing < 1:
         sys.exit("error: --smoothing must be at least 1")
     table = with_labels(read_curves(sources))
     if missing := set(variants) - set(table["variant"]):
         sys.exit(f"error: no runs of {', '.join(missing)}; there are {', '.join(table['variant'].unique())}")
+    drawn = table[table["variant"].isin(variants)] if variants else table
+    if from_step > (last_step := drawn["global_step"].max()):
+        sys.exit(f"error: --from-step {from_step} is after the last evaluation, at step {last_step}")
+    drawn = drawn[drawn["global_step"] >= from_step]
     colours = variant_colours(table["label"])
 
     def add_zero(axes: Axes, _runs: pd.DataFrame) -> None:
@@ -113,7 +119,6 @@ def plot(
     out.mkdir(parents=True, exist_ok=True)
     write_csv(table, out / "curves.csv")
     (out / "returns.md").write_text(returns_table(table), encoding="utf-8")
-    drawn = table[table["variant"].isin(variants)] if variants else table
     figures = {
         "returns": draw_figure(drawn, "episodic_return", "Noise-free return", smoothing, colours),
         "bias": draw_figure(drawn, "q_bias", "Critic − Monte Carlo return", smoothing, colours, add_zero),

@@ -6,8 +6,9 @@ from colours import variant_colours
 from curves import read_curves, with_labels
 from final_returns import returns_table
 from helpers import column, run, train
+from matplotlib.figure import Figure
 from PIL import Image
-from plot import draw_figure
+from plot import draw_figure, plot
 
 import be_td3
 import td3
@@ -68,6 +69,17 @@ def test_other_settings_are_kept_apart_and_a_repeated_seed_counts_once(tmp_path)
     write_run(tmp_path / "b", [5, 5], seed=2, gamma=0.9)
     returns = with_labels(read_curves([tmp_path])).groupby("label")["episodic_return"].agg(list)
     assert returns.to_dict() == {"td3 (gamma=0.9)": [5, 5], "td3 (gamma=0.99)": [1, 1]}
+
+
+def test_from_step_trims_the_figure_and_not_the_data(tmp_path, monkeypatch):
+    write_run(tmp_path / "run", [-900, 1, 3])
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: figures.append(figure))
+    plot((tmp_path / "run",), out=tmp_path, from_step=20)
+    assert figures[0].axes[0].lines[0].get_xydata().tolist() == [[20, 2], [30, 2]]  # smoothed without -900
+    assert pd.read_csv(tmp_path / "curves.csv")["episodic_return"].tolist() == [-900, 1, 3]
+    with pytest.raises(SystemExit, match="after the last evaluation, at step 30"):
+        plot((tmp_path / "run",), out=tmp_path, from_step=31)
 
 
 def test_share_of_max_choices(tmp_path):
