@@ -1,4 +1,5 @@
 import importlib
+import signal
 
 import pytest
 from helpers import SCRIPTS
@@ -23,3 +24,4 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts `pytest &` with it ignored
