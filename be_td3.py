@@ -127,7 +127,7 @@ class BiasBandit:
         """Learn from R, the undiscounted return of the chosen arm (line 30). Returns what to log."""
         self.values[self.arm] += self.hp.bandit_learning_rate * (episode_return - self.values[self.arm])
         metrics = {"bandit/arm": self.arm, "bandit/epsilon": self.epsilon}
-        self.episodes += 1  # line 31
+        self.episodes += 1  # line 31. Zeroing it in every episode, as line 7 does, would never reset ε
         if self.hp.epsilon_reset_episodes and self.episodes % self.hp.epsilon_reset_episodes == 0:
             self.epsilon = self.hp.epsilon_start  # line 32
         else:
@@ -168,7 +168,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, observation: Tensor, explore: bool = False) -> Tensor:
         """a = μ(s), plus ω ~ N(0, σ) when exploring (line 10)."""
-        action = self.actor(observation)
+        action = self.actor(observation)  # the online actor, as in TD3, though line 10 has the target one
         if explore:
             action = action.add(torch.randn_like(action), alpha=self.hp.exploration_noise).clamp(-1, 1)
         return action

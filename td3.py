@@ -126,7 +126,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, observation: Tensor, explore: bool = False) -> Tensor:
         """a = μ(s), plus ω ~ N(0, σ) when exploring (line 10)."""
-        action = self.actor(observation)
+        action = self.actor(observation)  # the online actor, as in TD3, though line 10 has the target one
         if explore:
             action = action.add(torch.randn_like(action), alpha=self.hp.exploration_noise).clamp(-1, 1)
         return action
