@@ -400,7 +400,7 @@ class Environment:
     """A Gymnasium environment as the agent sees it: flat float32 observations, and actions in [-1, 1]."""
 
     def __init__(self, args: Args, **overrides: Any) -> None:
-        warnings.filterwarnings("ignore", ".*(is out of date|capturable=True)")  # v4 and eager Adam are meant
+        warnings.filterwarnings("ignore", ".*(is out of date|capturable=True|TensorFloat32)")  # all by choice
         options = {"max_episode_steps": args.max_episode_steps, **args.env_kwargs, **overrides}
         seed_generators(args.seed)  # so that instances built at random are alike
         try:
@@ -606,24 +606,24 @@ class Recording:
 
     @explain("recording the update failed, which --no-compile --no-cuda-graphs avoids", RuntimeError)
     def record(self) -> Any:
-        """Make `replay`, in the course of one real call. The options keep REWRITES, and eager's draws."""
-        traced, function, on_cpu = self.trace(), self.function, self.run.agent.device == "cpu"
+        """Make `replay`, in the course of one real call. The options keep REWRITES, and runs repeatable."""
+        traced, call, options = self.trace(), self.function, {"cpp_wrapper": self.run.agent.device == "cpu"}
         self.code, self.constants = traced.code, list(traced.buffers())
         self.watched: Any = [(holder, *item) for holder in self.run.settings for item in holder.items()]
         if self.compile:
             # torch's cache ignores the CPU's vector width, and code made for another width corrupts memory.
             torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
-            options = {"pattern_matcher": False, "fallback_random": True, "cpp_wrapper": on_cpu}
-            self.replay = function = torch.no_grad()(torch._inductor.compile)(traced, [], options)
+            options |= {"pattern_matcher": False, "fallback_random": True, "deterministic": True}
+            self.replay = call = torch.no_grad()(torch._inductor.compile)(traced, [], options)
         if not self.cuda_graphs:
-            return function()
+            return call()
         graph, stream = cast(Any, torch.cuda.CUDAGraph()), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # a real call warms the stream up
-            result = function()
+            result = call()
         gc.collect()  # a collection during the capture could abort it
         with torch.cuda.graph(graph, stream=stream):  # notes the kernels, and runs none
-            output = function()
+            output = call()
         self.replay = lambda: graph.replay() or output
         return result
 
