@@ -486,6 +486,8 @@ def tune_torch(agent: Agent, threads: int = 1) -> ExitStack:
 
 def use_bfloat16(agent: Agent) -> None:
     """Middle layers only: rounded outputs would make twin critics tie, and so erase min against max."""
+    if agent.device == "cpu" and not any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "bf16"))):
+        say("note: this CPU has no bfloat16 instructions, so training is far faster with --precision fp32")
 
     def forward(layer: nn.Module, x: Tensor) -> Tensor:
         return nn.functional.linear(x.bfloat16(), *map(Tensor.bfloat16, layer.parameters())).float()
@@ -592,10 +594,9 @@ class Run:
         self.parts = {"env": env, "agent": agent, "buffer": buffer, **held, **more}
         self.groups = {it: it.param_groups for it in self.parts.values() if hasattr(it, "param_groups")}
         self.settings: Any = sum(self.groups.values(), [vars(agent), vars(args), *map(vars, self.groups)])
-        self.recordings: list[Recording] = []
         self.losses: dict[str, list[Tensor]] = {}  # since the last report; on the device, so as not to wait
         self.step, self.evaluated_step, self.stop_signal, self.saved_at = 0, 0, 0, time.perf_counter()
-        self.note, self.tracker = cache(lambda message: say(f"note: {message}")), None  # each is said once
+        self.note, self.tracker, self.recordings = cache(say), None, list[Recording]()  # a note is said once
         libraries = sorted({"torch", "gymnasium", "mujoco", "numpy"} & sys.modules.keys())
         self.config: dict[str, Any] = {"format_version": 2, "script": Args.exp_name, "device": agent.device}
         self.config["versions"] = {library: str(sys.modules[library].__version__) for library in libraries}
@@ -695,11 +696,10 @@ class Run:
             now, steps = time.perf_counter(), self.step - self.logged_step
             self.log({"charts/SPS": round(steps / (now - self.logged_at), 1), **self.mean_losses()})
             self.losses, self.logged_at, self.logged_step = {}, now, self.step
-        if self.env.done:
-            length = len(self.env.rewards)
+        if self.env.done and (length := len(self.env.rewards)):
             self.log({"charts/episodic_return": sum(self.env.rewards), "charts/episodic_length": length})
             if not self.env.terminated and length < (self.args.max_episode_steps or 0):
-                self.note("the environment's own time limit comes before --max-episode-steps")
+                self.note("note: the environment's own time limit comes before --max-episode-steps")
 
     def evaluate_if_due(self, give_up: Callable[[], object]) -> None:
         due = self.step > self.evaluated_step and self.step % (self.args.eval_frequency or np.inf) == 0
@@ -709,7 +709,7 @@ class Run:
             self.bar.set_postfix_str(f"return {row['eval/episodic_return']:.5g}, bias {bias:+.3g}")
             say(f"step {self.step:,}: {self.bar.postfix}")
             if np.isnan(bias):
-                self.note("eval/q_bias is left out, because episodes end before the discount has faded")
+                self.note("note: eval/q_bias is left out, because episodes end before the discount has faded")
 
     def record_losses(self, losses: dict[str, Tensor]) -> None:
         for name, loss in losses.items():

@@ -118,6 +118,21 @@ def test_bfloat16_keeps_twin_critics_apart():
     assert 0 < (q1 - exact).abs().max() < 0.01
 
 
+@pytest.mark.parametrize(
+    ("device", "capabilities", "noted"),
+    [
+        ("cpu", {"avx2": True, "avx512_bf16": False}, True),
+        ("cpu", {"avx512_bf16": True}, False),
+        ("cpu", {"neon": True, "bf16": True}, False),
+        ("cuda:0", {"avx512_bf16": False}, False),
+    ],
+)
+def test_bfloat16_says_when_the_cpu_lacks_it(monkeypatch, capsys, device, capabilities, noted):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    td3.use_bfloat16(SimpleNamespace(device=device, modules=list))
+    assert ("no bfloat16 instructions" in capsys.readouterr().out) == noted
+
+
 def test_bfloat16_resumes_exactly():
     assert_resumes_exactly(be_td3, precision="bf16")
 
