@@ -46,10 +46,15 @@ def test_a_small_difference_gets_its_digits():
     assert "| +0.0010 |" in text
 
 
+def test_a_baseline_near_zero_adds_no_digits():
+    text = compare({("E", "td3"): [0.0001] * 3, ("E", "mine"): [10, 20, 30]})["comparison.md"]
+    assert "| 20.0 ± 10.0 | +20.0 |" in text
+
+
 def test_the_window_sets_the_score_and_a_short_run_is_listed():
     write_run("cut", [0, 0], planned=5, exp_name="mine", env_id="E", seed=5)
     text = compare({("E", "td3"): [10], ("E", "mine"): [40]}, window=(30, 50))["comparison.md"]
-    assert "| +15.00 | one seed |" in text and "not settled" in text and "too soon: mine on E, seed 5" in text
+    assert "| +15.0 | one seed |" in text and "not settled" in text and "too soon: mine on E, seed 5" in text
 
 
 def test_the_aggregate_weighs_each_environment_by_its_own_range():

@@ -87,7 +87,8 @@ def rows_of(result: Contest) -> list[dict[str, str]]:
     baseline = result.scores[result.baseline]
     differences = {label: sum_of_means(result.terms(label)) for label in result.rivals}
     sizes = [np.fmax(difference.margin, abs(difference.value)) for difference in differences.values()]
-    digits = markdown.decimals([*sizes, baseline.mean() / 10])
+    largest = max(abs(scores.mean()) for scores in result.scores.values())
+    digits = markdown.decimals([*sizes, largest / 10])
     rows = []
     for label in [result.baseline, *result.rivals]:
         scores = result.scores[label]
