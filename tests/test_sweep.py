@@ -53,10 +53,10 @@ def test_ctrl_c_saves_every_run_and_the_sweep_resumes(tmp_path):
     words += ["--env-kwargs", '{"kind": "Slow"}']
     sweep = start(SWEEP, *words, TOY_DELAY="0.3")
     wait_for(lambda: len(list(tmp_path.glob("grid/*/metrics.jsonl"))) == 2)
-    children = psutil.Process(sweep.pid).children()
+    runs = [child for child in psutil.Process(sweep.pid).children() if "--run-dir" in child.cmdline()]
     sweep.send_signal(signal.SIGINT)
     assert sweep.wait(60) == 130
-    assert len(children) == 2 and not any(child.is_running() for child in children)
+    assert len(runs) == 2 and not any(child.is_running() for child in runs)
     run_dirs = sorted(tmp_path.glob("grid/toy*"))
     assert all(checkpoint(run_dir)["step"] < 120 for run_dir in run_dirs)
     run(SWEEP, *words)

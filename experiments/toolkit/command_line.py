@@ -1,14 +1,11 @@
 """Command lines of the form `tool --its-own-flags -- --flags-for-each-run`."""
 
 import sys
-from typing import TypeVar
 
 import tyro
 
-Options = TypeVar("Options")
 
-
-def parse_with_run_flags(options: type[Options]) -> tuple[Options, list[str]]:
+def parse_with_run_flags[Options](options: type[Options]) -> tuple[Options, list[str]]:
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
     return tyro.cli(options, args=words[:split]), words[split + 1 :]
