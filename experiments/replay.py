@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import tyro
 from PIL import Image
-from toolkit.saved_agent import SavedAgent, saved_agent
+from toolkit.saved_agent import SavedAgent, saved_agent, write_actor
 
 RENDERING_HELP = (
     "For MuJoCo with no screen, install libegl1 and libgl1-mesa-dri and set MUJOCO_GL=egl, or install"
@@ -76,7 +76,7 @@ def score(saved: SavedAgent) -> list[Any]:
     print(f"{saved.args.exp_name} on {saved.args.env_id} at step {saved.step:,}, {len(played)} episodes")
     extremes = f"from {min(returns):.2f} to {max(returns):.2f}"
     print(f"return {np.mean(returns):.2f} ± {np.std(returns):.2f} ({extremes})")
-    if "eval/q_bias" in metrics:
+    if math.isfinite(metrics.get("eval/q_bias", math.nan)):
         print(f"critic {metrics['eval/q_estimate']:.2f}, Monte Carlo return {metrics['eval/mc_return']:.2f}")
     return played
 
@@ -90,17 +90,19 @@ def replay(
     size: int = 480,
     seconds: float = math.inf,
     script: str | None = None,
+    save_actor: Path | None = None,
 ) -> None:
     """Score the saved policy of a run with noise-free episodes.
 
     Args:
-        run_dir: A run directory of any of the scripts.
+        run_dir: A run directory of any of the scripts, or a folder from --save-actor.
         episodes: How many episodes to score.
         seed: Chooses the episodes; by default they are those of the run's own evaluations.
         video: Film the first episode to this .mp4 or .gif file.
         size: The video's width in pixels.
         seconds: End the video after this long.
         script: The script that trained the run, if it is in neither this folder nor the project's.
+        save_actor: Copy the policy alone to this new folder, which is small enough to share.
     """
     if video and (video.suffix.lower() not in (".mp4", ".gif") or size < 16 or not seconds > 0):
         sys.exit("error: --video needs a .mp4 or .gif name, a --size of 16 or more, and --seconds above 0")
@@ -116,6 +118,8 @@ def replay(
     overrides = {"eval_episodes": episodes} | ({} if seed is None else {"seed": seed})
     with saved_agent(run_dir, script, **overrides) as saved:
         first, *_ = score(saved)
+        if save_actor:
+            write_actor(saved, save_actor)
         if video:
             film(saved, first.episode["seed"], video, size, seconds)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import imageio.v2 as imageio
 import pytest
+import torch
 from helpers import ROOT, column, run, train
 from replay import replay
 
@@ -17,6 +18,34 @@ def test_the_score_is_the_runs_last_evaluation(script, tmp_path, capsys, kind):
     train(script, tmp_path, kind, eval_frequency=120, gamma=0.5)
     replay(tmp_path)
     assert f"return {column(tmp_path, 'eval/episodic_return')[-1]:.2f} ±" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["Drift", "Normalized"])
+def test_the_actor_alone_scores_as_its_run_did(script, tmp_path, capsys, kind):
+    run_dir, copy = train(script, "run", kind, eval_frequency=120, gamma=0.5), tmp_path / "shared/policy"
+    replay(run_dir, save_actor=copy)
+    assert "critic" in capsys.readouterr().out.split()
+    replay(copy)
+    printed = capsys.readouterr().out
+    assert f"return {column(run_dir, 'eval/episodic_return')[-1]:.2f} ±" in printed
+    assert "critic" not in printed.split()
+    assert {name.split(".")[0] for name in torch.load(copy / "actor.pt") if "." in name} == {"actor"}
+    assert str(run_dir) not in (copy / "config.json").read_text()
+
+
+def test_saving_an_actor_overwrites_nothing():
+    run_dir = train(be_td3, "run")
+    before = (run_dir / "config.json").read_bytes()
+    with pytest.raises(SystemExit, match="needs a new folder"):
+        replay(run_dir, save_actor=run_dir)
+    assert (run_dir / "config.json").read_bytes() == before
+
+
+def test_a_policy_that_reads_its_critic_does_not_play_without_it(monkeypatch):
+    replay(train(be_td3, "run"), save_actor=Path("policy"))
+    monkeypatch.setattr(be_td3.Agent, "act", lambda agent, s: agent.q_estimate(s, a := agent.actor(s)) * a)
+    with pytest.raises(SystemExit, match="the action is NaN"), torch.no_grad():
+        replay(Path("policy"))
 
 
 def test_one_episode_needs_only_one_instance(capsys):
