@@ -34,7 +34,7 @@ from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_orig
 
 import gymnasium as gym
 import numpy as np
-import torch
+import torch._dynamo  # now, because its Triton crashes if an environment has started OpenGL first
 import tyro
 from filelock import FileLock, Timeout
 from numpy import ndarray as Array

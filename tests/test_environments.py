@@ -1,5 +1,6 @@
 """Environments as people write them: evaluation only observes, and resuming is exact or says it is not."""
 
+import ctypes.util
 import json
 import sys
 from pathlib import Path
@@ -8,7 +9,16 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from helpers import assert_resumes_exactly, checkpoint, column, edited, stored_transitions, train, weights
+from helpers import (
+    assert_resumes_exactly,
+    checkpoint,
+    column,
+    edited,
+    run,
+    stored_transitions,
+    train,
+    weights,
+)
 
 EVALUATED = {"eval_frequency": 25, "eval_episodes": 2, "gamma": 0.5}
 
@@ -115,3 +125,10 @@ def test_only_training_opens_a_window(script):
     toy_envs.Windowed.windows.clear()
     train(script, "run", env_id="toy_envs:Windowed-v0", env_kwargs={"render_mode": "human"}, **EVALUATED)
     assert toy_envs.Windowed.windows == ["human", None, None]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1")
+def test_an_environment_may_start_opengl_as_dm_control_does():
+    Path("drawn.py").write_text("import mujoco\ncontext = mujoco.GLContext(1, 1)\n")
+    result = run("td3.py", "--env-id", "drawn:Pendulum-v1", "--total-timesteps", 5, MUJOCO_GL="egl")
+    assert "Finished 5 steps" in result.stdout
