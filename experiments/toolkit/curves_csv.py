@@ -44,6 +44,16 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     rows.drop(columns="settings").to_csv(path, index=False, float_format="%.6g", encoding="utf-8-sig")
 
 
+def write_compact_csv(table: pd.DataFrame, path: Path) -> None:
+    """Format 1's layout, which is half the size: settings stand on a run's first row only."""
+    for name in [*table["env_id"].unique(), *table["variant"].unique()]:
+        if as_text(name) != name:  # this layout has no way to quote it
+            raise ValueError(f"a spreadsheet would not take the name {name} for text")
+    later_rows = table.duplicated(["env_id", "variant", "seed", "settings"])
+    rows = table[[*KEYS, *METRICS.values()]].assign(settings=table["settings"].mask(later_rows))
+    rows.to_csv(path, index=False, float_format="%.6g")
+
+
 def require(cells: pd.Series, valid: pd.Series, kind: str) -> None:
     if not valid.all():
         index = valid.idxmin()
