@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from toolkit import comparison, pictures
 from toolkit.curves import RESULTS
 from toolkit.final_returns import NOTES, returns_table
-from toolkit.published import published_table
+from toolkit.published import headline_table, published_table
 from toolkit.scripts import ROOT
 
 BLOCK = re.compile(r"^(<!-- (\w+) ([^\n]+) -->\n).*?^(?=<!-- end -->)", re.MULTILINE | re.DOTALL)
@@ -55,6 +55,8 @@ def block(kind: str, words: list[str]) -> str:
         return published_table({name: curves(name) for name in names})
     table = curves(*names)
     table = table[table["variant"].isin(options.variants)] if options.variants else table
+    if kind == "headline":
+        return headline_table(table)
     if kind == "returns":
         return returns_table(table).removesuffix(f"\n{NOTES}")
     results = comparison.contests(table, str(options.baseline), plot.column(options.score), options.window)
