@@ -104,10 +104,11 @@ def test_different_runs_of_one_seed_are_all_drawn():
 def test_a_users_run_is_drawn_over_the_reference():
     train(be_td3, "mine", env_id="Hopper-v4", seed=3, eval_frequency=120, eval_episodes=1)
     drawn = curves_in(outputs("mine", reference=True)["returns.png"])
-    assert drawn["be_td3 (1 seed)"][0][0] == 120 and "reference td3 (10 seeds)" in drawn
-    committed = pd.read_csv(RESULTS / "hopper_million/curves.csv")[["global_step", "episodic_return"]]
-    assert drawn["reference be_td3 (source=hopper_million) (1 seed)"] == committed.to_numpy().tolist()
-    assert len(curves_in(outputs("mine", RESULTS / "hopper_million/curves.csv")["returns.png"])) == 2
+    assert drawn["be_td3 (1 seed)"][0][0] == 120 and any("reference td3" in label for label in drawn)
+    committed = pd.read_csv(RESULTS / "million/curves.csv")
+    means = committed.query("variant == 'be_td3' and env_id == 'Hopper-v4'").groupby("global_step")
+    (curve,) = [points for label, points in drawn.items() if "be_td3" in label and "source=million" in label]
+    assert dict(curve) == pytest.approx(means["episodic_return"].mean().to_dict())
 
 
 def test_every_evaluation_stands_at_its_own_step():

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import imageio.v2 as imageio
+import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, column, run, train
@@ -78,3 +79,13 @@ def test_says_what_to_install_when_rendering_cannot_start():
 def test_a_folder_with_no_agent_is_refused(tmp_path):
     with pytest.raises(SystemExit, match="holds no saved agent"):
         replay(tmp_path)
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "policies").iterdir()), ids=lambda folder: folder.name)
+def test_a_committed_policy_scores_about_what_its_run_did(folder, capsys):
+    runs = pd.read_csv(ROOT / "experiments/results/million/curves.csv")
+    logged = runs.query("env_id == @folder.name and variant == 'be_td3' and seed == 3")["episodic_return"]
+    replay(folder)
+    printed = capsys.readouterr().out.split()
+    # Another CPU rounds differently, and the simulation amplifies that.
+    assert float(printed[printed.index("return") + 1]) == pytest.approx(logged.iloc[-1], rel=0.2)
