@@ -104,11 +104,14 @@ def test_different_runs_of_one_seed_are_all_drawn():
 def test_a_users_run_is_drawn_over_the_reference():
     train(be_td3, "mine", env_id="Hopper-v4", seed=3, eval_frequency=120, eval_episodes=1)
     drawn = curves_in(outputs("mine", reference=True)["returns.png"])
-    assert drawn["be_td3 (1 seed)"][0][0] == 120 and any("reference td3" in label for label in drawn)
+    assert drawn["be_td3 (1 seed)"][0][0] == 120
+    assert any(label.startswith("reference td3") and label.endswith("(10 seeds)") for label in drawn)
     committed = pd.read_csv(RESULTS / "million/curves.csv")
     means = committed.query("variant == 'be_td3' and env_id == 'Hopper-v4'").groupby("global_step")
     (curve,) = [points for label, points in drawn.items() if "be_td3" in label and "source=million" in label]
     assert dict(curve) == pytest.approx(means["episodic_return"].mean().to_dict())
+    together = curves_in(outputs("mine", RESULTS / "million/curves.csv", variants=("be_td3",))["returns.png"])
+    assert len(together) == 2
 
 
 def test_every_evaluation_stands_at_its_own_step():
