@@ -12,7 +12,6 @@ Unlike td3.py it has no second critic, no target smoothing and no delay. λ = 1/
 Numbers refer to Turcato et al., arXiv:2402.09078v1, and its Algorithm 1. You can stop reading after `train`.
 """
 
-import gc
 import inspect
 import json
 import os
@@ -568,9 +567,10 @@ class Recording:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # a real call warms the stream up
             result = call()
-        gc.collect()  # a collection during the capture could abort it
+        torch.compiler.config.force_cudagraph_gc = True  # a collection during the capture could abort it
         with torch.cuda.graph(graph, stream=stream):  # notes the kernels, and runs none
             output = call()
+        torch.cuda.synchronize()  # the capture rewinds the noise on its stream, which could race a replay
         self.replay = lambda: graph.replay() or output
         return result
 

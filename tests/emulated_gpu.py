@@ -7,7 +7,6 @@ It knows nothing of streams, of timing, or of CUDA's own kernels.
 `install` cannot be undone, so conftest.py calls it in a process of its own.
 """
 
-import gc
 import os
 import pickle
 from contextlib import contextmanager, nullcontext
@@ -140,6 +139,7 @@ def install():
         Stream=lambda: stream,
         current_stream=lambda: stream,
         stream=nullcontext,
+        synchronize=lambda device=None: None,
         set_device=lambda device: None,
         current_device=lambda: 0,
         is_initialized=lambda: True,
@@ -151,7 +151,6 @@ def install():
     torch.tensor = lambda data, device="cpu", **options: tensor(data, **options).to(device)
     proxy_tensor.make_fx = lambda function, *rest: make_fx(lambda: hidden(function()), *rest)
     proxy_tensor.extract_val = no_shapes
-    gc.freeze()  # each capture collects garbage, and need not search torch's own objects
 
 
 def run(pickled_test, folder):

@@ -1,5 +1,7 @@
 """The GPU path: on a real GPU where there is one, and on emulated_gpu.py elsewhere."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -99,13 +101,25 @@ def test_a_run_moves_between_devices(tmp_path, gpu):
     assert len(losses) == 2 and np.isfinite(losses).all()
 
 
-def test_garbage_is_collected_before_each_capture(gpu):
-    with pytest.MonkeyPatch.context() as patch:
-        events, capture = [], torch.cuda.graph
-        patch.setattr(be_td3.gc, "collect", lambda: events.append("collect"))
-        patch.setattr(torch.cuda, "graph", lambda *a, **k: events.append("capture") or capture(*a, **k))
-        train(be_td3, "run", device=gpu, total_timesteps=36)
-    assert "".join(events).count("collectcapture") == 3
+def test_each_capture_starts_without_garbage_and_ends_before_its_replays(gpu):
+    """Otherwise a capture may abort, or a replay on a busy GPU may repeat the run's first noise."""
+    events, capture, synchronize = [], torch.cuda.graph, torch.cuda.synchronize
+
+    @contextmanager
+    def watched(*arguments, **options):
+        assert torch.compiler.config.force_cudagraph_gc
+        with capture(*arguments, **options):
+            yield
+        events.append("captured")
+
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.config.patch(force_cudagraph_gc=False):
+        patch.setattr(torch.cuda, "graph", watched)
+        patch.setattr(torch.cuda, "synchronize", lambda: events.append("wait") or synchronize())
+        args, agent, _, update = make_learner(be_td3, gpu)
+        replay = recorded(be_td3, update, agent, args)
+        for _ in range(2):
+            replay()
+    assert events[-2:] == ["captured", "wait"]
 
 
 @needs_kernels

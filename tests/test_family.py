@@ -61,7 +61,7 @@ def test_the_rest_differs_only_in_the_idea(script):
 def test_copying_carries_each_shared_section_and_keeps_the_idea():
     source = (ROOT / "be_td3.py").read_text("utf-8")
     changes = [
-        ("import gc\n", "import csv\n"),
+        ("import json\n", "import csv\n"),
         (".tanh()", ".sin()"),
         ("2**62", "2**61"),
         ('"error: "', '"oh: "'),
