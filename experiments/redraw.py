@@ -62,7 +62,7 @@ def block(kind: str, words: list[str]) -> str:
     results = comparison.contests(table, str(options.baseline), plot.column(options.score), options.window)
     if kind == "aggregate":
         return comparison.aggregate_table(results)
-    return comparison.comparison_table(results, plot.column(options.score))
+    return comparison.comparison_table([it for it in results if it.rivals], plot.column(options.score))
 
 
 def lesson_picture(tag: str) -> bytes:
