@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import torch
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 DEVICE = "gpu"
@@ -48,8 +47,22 @@ class DeviceTensor(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+def each_tensor(function, value):
+    """As torch's tree_map_only, at a fraction of its cost, which every emulated operation pays."""
+    if isinstance(value, list | tuple):
+        return type(value)([each_tensor(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: each_tensor(function, item) for key, item in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def tensors_in(value):
+    each_tensor((found := []).append, value)
+    return found
+
+
 def hidden(values):
-    return tree_map_only(DeviceTensor, lambda tensor: tensor.memory, values)
+    return each_tensor(lambda tensor: getattr(tensor, "memory", tensor), values)
 
 
 def launch(operation, args, kwargs):
@@ -90,13 +103,12 @@ class Graph:
     def replay(self):
         for operation, args, kwargs, places in self.launches:
             results = launch(operation, args, kwargs)
-            for place, result in zip(tree_leaves(places), tree_leaves(results), strict=False):
-                if isinstance(place, torch.Tensor):
-                    place.copy_(result)
+            for place, result in zip(tensors_in(places), tensors_in(results), strict=False):
+                place.copy_(result)
 
 
 def dispatch(operation, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((args, kwargs))
     on_host = [tensor for tensor in tensors if not isinstance(tensor, DeviceTensor)]
     reads_device = len(on_host) < len(tensors)
     writes_device = kwargs["device"].type == DEVICE if kwargs.get("device") else reads_device
@@ -113,7 +125,7 @@ def dispatch(operation, args, kwargs):
     result = Graph.capturing.note(operation, *inner) if Graph.capturing else launch(operation, *inner)
     if operation._schema.is_mutable:
         return args[0] if operation._schema.returns else None
-    return tree_map_only(torch.Tensor, DeviceTensor, result) if writes_device else result
+    return each_tensor(DeviceTensor, result) if writes_device else result
 
 
 class Factories(TorchDispatchMode):

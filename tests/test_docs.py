@@ -62,6 +62,7 @@ def test_no_figure_or_table_is_stale(capsys):
 
 def test_a_stale_table_is_caught(monkeypatch):
     monkeypatch.setattr(redraw, "block", lambda *_: "other figures\n")
+    monkeypatch.setattr(redraw.plot, "outputs", lambda *_: {})  # drawing is slow, and done above
     with pytest.raises(SystemExit, match="docs/results.md"):
         redraw.redraw(check=True)
 

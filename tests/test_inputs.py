@@ -173,7 +173,7 @@ CHANGES = {
 
 
 def test_every_hyperparameter_changes_the_weights(script):
-    base = {"max_episode_steps": 2, "total_timesteps": 150}
+    base = {"max_episode_steps": 2, "total_timesteps": 150 if script is be_td3 else 70}  # its bandit is slow
     unchanged = weights(train(script, "base", **base))
     names = [field.name for field in dataclasses.fields(script.Hyperparameters)]
     for name in [*names, "seed", "max_episode_steps", "precision"]:

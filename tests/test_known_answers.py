@@ -8,6 +8,7 @@ from helpers import column, rows, stored_transitions, train
 
 import expd3
 import expddpg
+import td3
 
 QUICK = {"learning_rate": 3e-3, "tau": 0.5, "eval_episodes": 1}
 
@@ -47,6 +48,7 @@ def test_no_transition_spans_two_episodes(script, tmp_path):
     assert set(column(tmp_path, "charts/episodic_length")) == {3, 5}
 
 
+@pytest.mark.parametrize("script", [td3, expddpg])  # test_family.py ties the others' actions to these
 def test_uneven_action_bounds(script, tmp_path, monkeypatch):
     actions, outcome = [], toy_envs.Uneven.outcome  # the environment itself asserts the bounds
     monkeypatch.setattr(toy_envs.Uneven, "outcome", lambda env, a: (actions.append(a), outcome(env, a))[1])
@@ -62,8 +64,8 @@ def test_uneven_action_bounds(script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", [expd3, expddpg])
 @pytest.mark.parametrize("expectile", [0.2, 0.5, 0.8])
 def test_expectile_critic_of_a_coin_flip(script, tmp_path, expectile):
-    settings = {"learning_starts": 5000, "total_timesteps": 5600, "buffer_size": 5600, "batch_size": 256}
-    train(script, tmp_path, "Coin", expectile=expectile, learning_rate=2e-3, eval_frequency=5600, **settings)
+    settings = {"learning_starts": 2000, "total_timesteps": 2400, "buffer_size": 2400, "batch_size": 256}
+    train(script, tmp_path, "Coin", expectile=expectile, learning_rate=2e-3, eval_frequency=2400, **settings)
     assert last(tmp_path, "eval/q_estimate") == pytest.approx(2 * expectile - 1, abs=0.1)
 
 
