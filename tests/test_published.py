@@ -23,6 +23,6 @@ def test_the_headline_has_the_last_evaluation_of_each_algorithm():
 def test_two_studies_of_one_environment_are_not_pooled():
     studies = {"a": pd.concat([hopper("td3", 2838), hopper("expd3", 0)]), "b": hopper("td3", 4218)}
     assert rows(published_table(studies)) == [
-        "| Hopper-v4 | 975,000 | 1 | 2838 | 3298 ± 460 | -1.0 |",
-        "| Hopper-v4 | 975,000 | 1 | 4218 | 3298 ± 460 | +2.0 |",
+        "| Hopper-v4 | a | 975,000 | 1 | 2838 | 3298 ± 460 | -1.0 |",
+        "| Hopper-v4 | b | 975,000 | 1 | 4218 | 3298 ± 460 | +2.0 |",
     ]

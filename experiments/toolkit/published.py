@@ -31,16 +31,17 @@ def published_table(studies: dict[str, pd.DataFrame]) -> str:
     rows = [
         {
             "Environment": point["env_id"],
+            "Study": study,
             "Updates": f"{point['updates']:,}",
             "Our seeds": str(len(ours)),
             "Ours ± sd": cell(point, ours["episodic_return"]),
             "Tianshou ± sd": cell(point),
             "Gap, in its sd": f"{(ours['episodic_return'].mean() - point['mean']) / point['sd']:+.1f}",
         }
-        for runs in studies.values()
+        for study, runs in studies.items()
         for point, ours in matches(runs.query("variant == 'td3'"))
     ]
-    return markdown.table(sorted(rows, key=lambda row: row["Environment"]), text_columns=1)
+    return markdown.table(sorted(rows, key=lambda row: row["Environment"]), text_columns=2)
 
 
 def headline_table(runs: pd.DataFrame) -> str:
