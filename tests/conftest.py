@@ -38,6 +38,7 @@ def isolated(tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts `pytest &` with it ignored
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and `nohup pytest` with this ignored
     torch.set_num_threads(1)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no test cuts the power
     for backend in (torch.cuda, torch.xpu, torch.mtia):
         if not backend.is_available():  # seeding an absent device formats a stack trace, in every episode
             monkeypatch.setattr(backend, "manual_seed_all", lambda seed: None)

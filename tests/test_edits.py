@@ -144,7 +144,7 @@ def unedited_weights(**mode):
 def check_followed(edits, changes_weights=True, stops=(75,), **mode):
     changed = edited(td3, *edits)
     assert_resumes_exactly(changed, stops=stops, **mode) if stops else train(changed, "whole", **mode)
-    eager = {"device": mode.get("device", "cpu"), "cuda_graphs": False}
+    eager = mode | {"compile": False, "cuda_graphs": False}
     expected, unedited = weights(train(changed, "eager", **eager)), unedited_weights(**eager)
     torch.testing.assert_close(weights(Path("whole")), expected, atol=1e-5, rtol=0)
     assert (len(expected) != len(unedited) or (expected - unedited).abs().max() > 1e-4) == changes_weights
@@ -166,7 +166,8 @@ def test_a_cuda_graph_follows(name, gpu):
 def test_the_real_compiler_follows():
     names = ("noise buffer", "LambdaLR on a tensor, down to 0", "third optimizer")
     groups = ("adam(self.critics.parameters())", 'adam([{"params": c.parameters()} for c in self.critics])')
-    check_followed([groups, *(edit for name in names for edit in FOLLOWABLE[name])], stops=(), compile=True)
+    edits = [groups, *(edit for name in names for edit in FOLLOWABLE[name])]
+    check_followed(edits, stops=(), compile=True, policy_frequency=1)  # so one update is compiled, not two
 
 
 @pytest.mark.parametrize("name", ["annealed noise", "LambdaLR", "counter"])

@@ -147,6 +147,9 @@ def test_a_compiled_run_resumes_exactly():
 
 
 @pytest.mark.compiler
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs wider vectors than AVX2"
+)
 def test_code_compiled_for_one_vector_width_is_not_reused_for_another(tmp_path):
     # Nodes of a cluster may share a cache, and differ in their CPUs.
     words = ["expddpg.py", "--compile", *flags(**TINY | {"hidden_size": 32, "total_timesteps": 40})]
