@@ -1,8 +1,10 @@
+import gc
 import importlib
 import multiprocessing
 import os
 import shutil
 import signal
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
@@ -10,10 +12,13 @@ import cloudpickle
 import emulated_gpu
 import pytest
 import torch
+import warm_start
 from torch.fx.experimental import proxy_tensor
 
 pytest.register_assert_rewrite("helpers")
-from helpers import SCRIPTS  # noqa: E402
+from helpers import ROOT, SCRIPTS  # noqa: E402
+
+gc.set_threshold(100_000)  # each full collection walks all of torch
 
 
 @pytest.fixture(params=SCRIPTS)
@@ -30,9 +35,18 @@ def stateful_settings(script):
     }.get(script.__name__, {})
 
 
+@pytest.fixture(scope="session")
+def warm_address():
+    # A socket's path must be shorter than pytest's folders may be.
+    with tempfile.TemporaryDirectory() as folder, warm_start.server(address := f"{folder}/socket"):
+        yield address
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, warm_address):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))  # for toy_envs and sitecustomize
+    monkeypatch.setenv("WARM_START", warm_address)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts `pytest &` with it ignored

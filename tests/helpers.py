@@ -50,11 +50,11 @@ def flags(**settings):
 
 
 def start(program, *words, cwd=None, **variables):
-    """Start a script or tool as a user would, with toy_envs importable."""
+    """Start a script or tool as a user would."""
     return subprocess.Popen(
         [sys.executable, ROOT / program, *map(str, words)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables,
+        env=os.environ | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

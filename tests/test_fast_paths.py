@@ -18,6 +18,7 @@ from helpers import (
 )
 
 import be_td3
+import expddpg
 import td3
 
 MATMUL = torch.backends.mkldnn.matmul
@@ -54,10 +55,8 @@ CPU = torch.cpu.get_capabilities()
 )
 def test_training_gets_the_fast_float32_products():
     words = flags(**TINY | {"hidden_size": 256, "batch_size": 256, "total_timesteps": 32})
-    calls = [
-        line for line in run("td3.py", *words, ONEDNN_VERBOSE="1").stdout.splitlines() if ",matmul," in line
-    ]
-    assert len(calls) > 20  # the probe is one, and each update makes over ten
+    said = run("td3.py", *words, ONEDNN_VERBOSE="1", WARM_START="").stdout
+    assert said.count(",matmul,") > 20  # the probe is one, and each update makes over ten
 
 
 def numerical_settings():
@@ -143,7 +142,7 @@ def test_a_run_resumes_exactly_around_the_recording(traced):
 
 @pytest.mark.compiler
 def test_a_compiled_run_resumes_exactly():
-    assert_resumes_exactly(be_td3, compile=True, policy_frequency=1)
+    assert_resumes_exactly(expddpg, compile=True)  # the smallest update, since each part compiles anew
 
 
 @pytest.mark.compiler
@@ -154,5 +153,5 @@ def test_code_compiled_for_one_vector_width_is_not_reused_for_another(tmp_path):
     # Nodes of a cluster may share a cache, and differ in their CPUs.
     words = ["expddpg.py", "--compile", *flags(**TINY | {"hidden_size": 32, "total_timesteps": 40})]
     run(*words, "--run-dir", "native")
-    run(*words, "--run-dir", "narrow", ATEN_CPU_CAPABILITY="avx2")
+    run(*words, "--run-dir", "narrow", ATEN_CPU_CAPABILITY="avx2", WARM_START="")
     torch.testing.assert_close(weights(tmp_path / "narrow"), weights(tmp_path / "native"), atol=1e-4, rtol=0)

@@ -51,6 +51,7 @@ def test_learning_can_start_at_once(script, tmp_path):
     assert saved["critic_optimizer"]["state"][0]["step"] == 4
 
 
+@pytest.mark.parametrize("script", [be_td3])  # test_family.py holds the others to the same imports
 def test_copied_alone_it_trains_on_mujoco(script, tmp_path):
     copy = shutil.copy(script.__file__, tmp_path)
     words = [
@@ -122,11 +123,15 @@ def test_bad_input_is_refused_in_one_line(script, tmp_path, monkeypatch):
 
 
 def test_a_refusal_is_all_that_reaches_standard_error():
-    assert run("td3.py", "--env-id", "Hopper-v2", status=1).stderr.count("\n") == 1
+    assert run("td3.py", "--env-id", "Hopper-v2", status=1, WARM_START="").stderr.count("\n") == 1
 
 
 def test_compiling_without_a_compiler_is_refused_in_one_line(tmp_path):
-    variables = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    variables = {
+        "CXX": "no-such-compiler",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+        "WARM_START": "",
+    }
     (line,) = run("td3.py", *flags(**TINY), "--compile", status=1, **variables).stderr.splitlines()
     assert "recording the update failed" in line and "C++ compiler" in line
 

@@ -8,7 +8,7 @@ import types
 
 import pytest
 import torch
-from helpers import ROOT, TINY, column, flags, rows, train, weights
+from helpers import TINY, column, flags, rows, train, weights
 
 import be_td3
 import td3
@@ -45,7 +45,7 @@ def test_a_terminal_gets_a_bar():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     command = [sys.executable, td3.__file__, *flags(**TINY | {"total_timesteps": 200, "eval_frequency": 100})]
-    subprocess.run(command, stderr=terminal, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+    subprocess.run(command, stderr=terminal, check=True)
     bar = os.read(screen, 65536).decode()
     warm_up, training = bar.split("training", 1)
     assert "random warm-up" in warm_up and "30/30" in warm_up and "/200" not in warm_up

@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 from helpers import (
     ROOT,
+    SCRIPTS,
     TINY,
     assert_resumes_exactly,
     assert_same_run,
@@ -36,10 +37,20 @@ import expd3
 import td3
 
 EVENTFUL = TINY | {"env_kwargs": '{"kind": "Eventful"}'}
+# For slow tests of the plumbing alone, which test_family.py holds identical in all five scripts.
+one_script = pytest.mark.parametrize("script", [be_td3])
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("SIGINT", 13), ("SIGTERM", 75), ("SIGUSR2", 100), ("SIGHUP", 30), ("SIGUSR1", 31)]
+    ("script", "name", "step"),
+    [
+        ("be_td3", "SIGINT", 13),
+        ("be_td3", "SIGUSR2", 100),
+        ("be_td3", "SIGHUP", 30),
+        ("be_td3", "SIGUSR1", 31),
+        *((script, "SIGTERM", 75) for script in SCRIPTS),
+    ],
+    indirect=["script"],
 )
 def test_a_signal_saves_and_the_run_continues_exactly(
     script, stateful_settings, tmp_path, monkeypatch, name, step
@@ -75,7 +86,7 @@ def test_extending_at_every_step_changes_nothing(script, stateful_settings, tmp_
     assert_same_run(tmp_path / "parts", train(script, tmp_path / "whole", total_timesteps=20, **settings))
 
 
-@pytest.mark.parametrize("script", [be_td3])
+@one_script
 def test_sigkill_during_a_later_save(script, stateful_settings, tmp_path):
     settings = stateful_settings | {"total_timesteps": 120}
     train(script, tmp_path / "parts", **settings | {"total_timesteps": 55})
@@ -121,17 +132,19 @@ def test_death_between_the_files_of_the_last_save(tmp_path, monkeypatch, name):
 def test_the_printed_command_continues_the_run(tmp_path):
     stopped = run("be_td3.py", *flags(**EVENTFUL), TOY_EVENT="SIGTERM@77", status=143)
     command = shlex.split(stopped.stdout.splitlines()[-1])
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+    subprocess.run(command, check=True)
     (run_dir,) = (tmp_path / "runs").iterdir()
     assert_same_run(run_dir, train(be_td3, "whole", "Eventful"))
 
 
+@one_script
 def test_mujoco_resumes_exactly_within_an_episode(script):
     settings = {"env_id": "HalfCheetah-v4", "max_episode_steps": 50}
     train(script, "parts", total_timesteps=83, **settings)
     assert_same_run(train(script, "parts", **settings), train(script, "whole", **settings))
 
 
+@one_script
 def test_a_full_disk_loses_nothing(script, tmp_path, monkeypatch):
     def disk_full(_):
         if (tmp_path / "parts/.checkpoint.pt.draft").exists():
@@ -280,6 +293,7 @@ def test_a_directory_of_each_format_continues(tmp_path, capsys, name, kind):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@one_script
 def test_a_file_system_without_locks(script, monkeypatch, number):
     def flock(*_):
         raise OSError(number, os.strerror(number))
@@ -288,6 +302,7 @@ def test_a_file_system_without_locks(script, monkeypatch, number):
     assert_resumes_exactly(script)
 
 
+@one_script
 def test_a_simulators_exception_saves_the_run_and_reaches_the_user(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="the solver failed"):
         patch.setenv("TOY_EVENT", "crash@77")
@@ -311,6 +326,7 @@ def test_an_exception_after_divergence_spares_the_checkpoint(script, monkeypatch
     assert Path("run/checkpoint.pt").read_bytes() == good
 
 
+@one_script
 def test_ctrl_c_that_also_kills_the_simulators_process(script):
     with pytest.raises(SystemExit) as stop:
         train(script, "run", "Remote")
@@ -328,7 +344,9 @@ def test_a_run_under_nohup_outlives_its_terminal(script, monkeypatch):
 
 
 def test_ctrl_c_that_also_closes_the_pipe():
-    process = start("td3.py", *flags(**EVENTFUL, run_dir="run"), TOY_EVENT="SIGINT@77", PYTHONUNBUFFERED="")
+    process = start(
+        "td3.py", *flags(**EVENTFUL, run_dir="run"), TOY_EVENT="SIGINT@77", PYTHONUNBUFFERED="", WARM_START=""
+    )
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 130)
     assert checkpoint(Path("run"))["step"] == 77

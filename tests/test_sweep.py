@@ -107,7 +107,6 @@ def sweep_here(*words, variants=("td3",), seeds=(1,), **options):
 
 @pytest.mark.parametrize("words", [["--help"], ["--total-timesteps", "40"], ["--total-timesteps", "100"]])
 def test_a_stopped_run_keeps_its_checkpoint_through_a_shorter_sweep(monkeypatch, words):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     eventful = ["--env-kwargs", '{"kind": "Eventful"}']
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setenv("TOY_EVENT", "SIGTERM@77")
@@ -116,8 +115,7 @@ def test_a_stopped_run_keeps_its_checkpoint_through_a_shorter_sweep(monkeypatch,
     assert checkpoint(Path("grid/toy_envs-Toy-v0__td3__1"))["step"] == (100 if "100" in words else 77)
 
 
-def test_a_kept_checkpoint_survives_another_spelling(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+def test_a_kept_checkpoint_survives_another_spelling():
     sweep_here(keep_checkpoints=True)
     sweep_here("--total-timesteps", "1.2e2")
     assert checkpoint(Path("grid/toy_envs-Toy-v0__td3__1"))["step"] == 120
