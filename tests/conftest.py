@@ -1,4 +1,3 @@
-import gc
 import importlib
 import multiprocessing
 import os
@@ -17,8 +16,6 @@ from torch.fx.experimental import proxy_tensor
 
 pytest.register_assert_rewrite("helpers")
 from helpers import ROOT, SCRIPTS  # noqa: E402
-
-gc.set_threshold(100_000)  # each full collection walks all of torch
 
 
 @pytest.fixture(params=SCRIPTS)

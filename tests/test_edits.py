@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_resumes_exactly, checkpoint, column, edited, rows, train, weights
+from helpers import TINY, assert_resumes_exactly, checkpoint, column, edited, rows, train, weights
 
 import td3
 
@@ -142,14 +142,18 @@ def unedited_weights(**mode):
 
 
 def check_followed(edits, changes_weights=True, stops=(75,), **mode):
+    """A recorded run, stopped and continued, against an eager run that never stopped."""
     changed = edited(td3, *edits)
-    assert_resumes_exactly(changed, stops=stops, **mode) if stops else train(changed, "whole", **mode)
+    for stop in (*stops, TINY["total_timesteps"]):
+        train(changed, "recorded", total_timesteps=stop, **mode)
     eager = mode | {"compile": False, "cuda_graphs": False}
     expected, unedited = weights(train(changed, "eager", **eager)), unedited_weights(**eager)
-    torch.testing.assert_close(weights(Path("whole")), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights(Path("recorded")), expected, atol=1e-5, rtol=0)
     assert (len(expected) != len(unedited) or (expected - unedited).abs().max() > 1e-4) == changes_weights
     for name in {name for row in rows(Path("eager")) for name in row}:
-        assert column(Path("whole"), name) == pytest.approx(column(Path("eager"), name), rel=1e-3, abs=1e-5)
+        assert column(Path("recorded"), name) == pytest.approx(
+            column(Path("eager"), name), rel=1e-3, abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("name", FOLLOWABLE | CPU_OPTIMIZERS)

@@ -123,7 +123,7 @@ def test_bad_input_is_refused_in_one_line(script, tmp_path, monkeypatch):
 
 
 def test_a_refusal_is_all_that_reaches_standard_error():
-    assert run("td3.py", "--env-id", "Hopper-v2", status=1, WARM_START="").stderr.count("\n") == 1
+    assert run("td3.py", "--env-id", "Hopper-v2", status=1).stderr.count("\n") == 1
 
 
 def test_compiling_without_a_compiler_is_refused_in_one_line(tmp_path):
@@ -141,8 +141,8 @@ def test_an_error_in_the_users_environment_keeps_its_traceback():
 
 
 def test_the_users_module_is_found_in_the_current_folder(tmp_path):
-    shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)
-    assert "Finished" in run("td3.py", *flags(**TINY), PYTHONPATH="").stdout
+    shutil.copy(ROOT / "tests/toy_envs.py", tmp_path / "mine.py")
+    assert "Finished" in run("td3.py", *flags(**TINY | {"env_id": "mine:Toy-v0"})).stdout
 
 
 def test_evaluation_does_not_shift_training(script, stateful_settings):

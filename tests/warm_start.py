@@ -19,7 +19,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
-PROGRAMS = {"td3.py", "be_td3.py", "expd3.py", "expddpg.py", "td3_ablation.py", "figure1.py", "replay.py"}
+PROGRAMS = {"td3.py", "be_td3.py", "expd3.py", "expddpg.py", "td3_ablation.py"}
+PROGRAMS |= {"figure1.py", "plot.py", "record.py", "replay.py"}
 STREAMS = (1, 2)
 FORK = multiprocessing.get_context("fork")
 
@@ -77,7 +78,7 @@ def run_and_report(connection):
 def serve():
     listener = socket.socket(fileno=os.dup(0))
     select.select([listener], [], [])  # tests that start no program pay for no import
-    for name in ("gymnasium", "torch._dynamo", "tyro"):
+    for name in ("gymnasium", "torch._dynamo", "tyro", "pandas", "scipy.stats", "matplotlib.figure"):
         importlib.import_module(name)
     gc.freeze()  # or each fork would walk, and so copy, all of it
     while True:
