@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import TINY, assert_resumes_exactly, checkpoint, column, edited, rows, train, weights
 
+import be_td3
 import td3
 
 
@@ -137,17 +138,17 @@ def test_every_script_refuses(script, traced):
 
 
 @cache
-def unedited_weights(**mode):
-    return weights(train(td3, "unedited", **mode))
+def unedited_weights(script, **mode):
+    return weights(train(script, "unedited", **mode))
 
 
-def check_followed(edits, changes_weights=True, stops=(75,), **mode):
+def check_followed(edits, changes_weights=True, stops=(75,), script=td3, **mode):
     """A recorded run, stopped and continued, against an eager run that never stopped."""
-    changed = edited(td3, *edits)
+    changed = edited(script, *edits)
     for stop in (*stops, TINY["total_timesteps"]):
         train(changed, "recorded", total_timesteps=stop, **mode)
     eager = mode | {"compile": False, "cuda_graphs": False}
-    expected, unedited = weights(train(changed, "eager", **eager)), unedited_weights(**eager)
+    expected, unedited = weights(train(changed, "eager", **eager)), unedited_weights(script, **eager)
     torch.testing.assert_close(weights(Path("recorded")), expected, atol=1e-5, rtol=0)
     assert (len(expected) != len(unedited) or (expected - unedited).abs().max() > 1e-4) == changes_weights
     for name in {name for row in rows(Path("eager")) for name in row}:
@@ -171,7 +172,8 @@ def test_the_real_compiler_follows():
     names = ("noise buffer", "LambdaLR on a tensor, down to 0", "third optimizer")
     groups = ("adam(self.critics.parameters())", 'adam([{"params": c.parameters()} for c in self.critics])')
     edits = [groups, *(edit for name in names for edit in FOLLOWABLE[name])]
-    check_followed(edits, stops=(), compile=True, policy_frequency=1)  # so one update is compiled, not two
+    check_followed(edits, stops=(), script=be_td3, compile=True, policy_frequency=1)  # one update to compile
+    assert set(column(Path("recorded"), "bandit/arm")) == {0, 1}
 
 
 @pytest.mark.parametrize("name", ["annealed noise", "LambdaLR", "counter"])

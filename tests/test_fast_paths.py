@@ -90,19 +90,15 @@ def test_the_update_never_waits_on_the_host(script, stateful_settings):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-2)])
-def test_the_compiled_update_matches_eager_float32(precision, tolerance):
+def test_the_compiled_bfloat16_update_matches_eager_float32():  # test_edits.py has compiled float32
     _, eager, *eager_rest = make_learner(be_td3)
     initial = parameters(eager).clone()
     expected = play_out_changes(eager, *eager_rest)
     args, agent, buffer, update = make_learner(be_td3, compile=True)
-    if precision == "bf16":
-        be_td3.use_bfloat16(agent)
+    be_td3.use_bfloat16(agent)
     losses = play_out_changes(agent, buffer, recorded(be_td3, update, agent, args))
-    assert losses == pytest.approx(expected, rel=tolerance)
-    assert (parameters(agent) - parameters(eager)).norm() < 10 * tolerance * (
-        parameters(eager) - initial
-    ).norm()
+    assert losses == pytest.approx(expected, rel=1e-2)
+    assert (parameters(agent) - parameters(eager)).norm() < 0.1 * (parameters(eager) - initial).norm()
 
 
 def test_bfloat16_keeps_twin_critics_apart():
