@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, assert_resumes_exactly, checkpoint, column, edited, rows, train, weights
+from helpers import assert_resumes_exactly, checkpoint, column, edited, rows, train, weights
 
 import be_td3
 import td3
@@ -143,18 +143,14 @@ def unedited_weights(script, **mode):
 
 
 def check_followed(edits, changes_weights=True, stops=(75,), script=td3, **mode):
-    """A recorded run, stopped and continued, against an eager run that never stopped."""
     changed = edited(script, *edits)
-    for stop in (*stops, TINY["total_timesteps"]):
-        train(changed, "recorded", total_timesteps=stop, **mode)
+    assert_resumes_exactly(changed, stops=stops, **mode) if stops else train(changed, "whole", **mode)
     eager = mode | {"compile": False, "cuda_graphs": False}
     expected, unedited = weights(train(changed, "eager", **eager)), unedited_weights(script, **eager)
-    torch.testing.assert_close(weights(Path("recorded")), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights(Path("whole")), expected, atol=1e-5, rtol=0)
     assert (len(expected) != len(unedited) or (expected - unedited).abs().max() > 1e-4) == changes_weights
     for name in {name for row in rows(Path("eager")) for name in row}:
-        assert column(Path("recorded"), name) == pytest.approx(
-            column(Path("eager"), name), rel=1e-3, abs=1e-5
-        )
+        assert column(Path("whole"), name) == pytest.approx(column(Path("eager"), name), rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", FOLLOWABLE | CPU_OPTIMIZERS)
@@ -173,7 +169,7 @@ def test_the_real_compiler_follows():
     groups = ("adam(self.critics.parameters())", 'adam([{"params": c.parameters()} for c in self.critics])')
     edits = [groups, *(edit for name in names for edit in FOLLOWABLE[name])]
     check_followed(edits, stops=(), script=be_td3, compile=True, policy_frequency=1)  # one update to compile
-    assert set(column(Path("recorded"), "bandit/arm")) == {0, 1}
+    assert set(column(Path("whole"), "bandit/arm")) == {0, 1}
 
 
 @pytest.mark.parametrize("name", ["annealed noise", "LambdaLR", "counter"])
