@@ -7,10 +7,13 @@ import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ["td3", "td3_ablation", "be_td3", "expd3", "expddpg"]
+# For slow tests of the plumbing alone, which test_family.py holds identical in all five scripts.
+one_script = pytest.mark.parametrize("script", ["be_td3"], indirect=True)
 TINY = {
     "env_id": "toy_envs:Toy-v0",
     "hidden_size": 16,

@@ -91,7 +91,7 @@ THIRD_OPTIMIZER = [
     in_update("self.scale_optimizer.zero_grad()\n(self.log_scale - target.mean()).square().backward()"),
     in_update("self.scale_optimizer.step()\nloss = loss + self.log_scale.detach() * q1.mean()"),
 ]
-GROUPS = '[{"params": self.critics[0].parameters()}, {"params": self.critics[1].parameters(), "lr": 1e-2}]'
+GROUPS = '[{"params": self.critics[0].parameters()}, {"params": self.critics[1].parameters(), "eps": 1e-2}]'
 FOLLOWABLE = {
     "noise buffer": [*SIGMA, ("* self.hp.exploration_noise", "* self.sigma")],
     "LambdaLR on a tensor, down to 0": [
@@ -107,6 +107,7 @@ FOLLOWABLE = {
         scale_loss("self.n"),
     ],
 }
+ALL_FOLLOWABLE = sum(FOLLOWABLE.values(), [])
 CPU_OPTIMIZERS = {
     name: [("adam(self.critics.parameters())", f"torch.optim.{name}(self.critics.parameters(), 1e-3)")]
     for name in ("SGD", "RMSprop", "AdamW")
@@ -158,17 +159,14 @@ def test_compile_follows(name, traced):
     check_followed((FOLLOWABLE | CPU_OPTIMIZERS)[name], **traced)
 
 
-@pytest.mark.parametrize("name", FOLLOWABLE)
-def test_a_cuda_graph_follows(name, gpu):
-    check_followed(FOLLOWABLE[name], device=gpu)
+def test_a_cuda_graph_follows(gpu):
+    check_followed(ALL_FOLLOWABLE, device=gpu)
 
 
 @pytest.mark.compiler
 def test_the_real_compiler_follows():
-    names = ("noise buffer", "LambdaLR on a tensor, down to 0", "third optimizer")
-    groups = ("adam(self.critics.parameters())", 'adam([{"params": c.parameters()} for c in self.critics])')
-    edits = [groups, *(edit for name in names for edit in FOLLOWABLE[name])]
-    check_followed(edits, stops=(), script=be_td3, compile=True, policy_frequency=1)  # one update to compile
+    one_update_to_compile = {"compile": True, "policy_frequency": 1}
+    check_followed(ALL_FOLLOWABLE, stops=(), script=be_td3, **one_update_to_compile)
     assert set(column(Path("whole"), "bandit/arm")) == {0, 1}
 
 

@@ -14,12 +14,14 @@ from helpers import (
     checkpoint,
     column,
     edited,
+    one_script,
     run,
     stored_transitions,
     train,
     weights,
 )
 
+pytestmark = one_script
 EVALUATED = {"eval_frequency": 25, "eval_episodes": 2, "gamma": 0.5}
 
 
@@ -128,9 +130,15 @@ def test_only_training_opens_a_window(script):
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1")
-def test_an_environment_may_start_opengl_as_dm_control_does():
+def test_an_environment_may_start_opengl_as_dm_control_does(script):
     Path("drawn.py").write_text("import mujoco\ncontext = mujoco.GLContext(1, 1)\n")
     result = run(
-        "td3.py", "--env-id", "drawn:Pendulum-v1", "--total-timesteps", 5, MUJOCO_GL="egl", WARM_START=""
+        script.__file__,
+        "--env-id",
+        "drawn:Pendulum-v1",
+        "--total-timesteps",
+        5,
+        MUJOCO_GL="egl",
+        WARM_START="",
     )
     assert "Finished 5 steps" in result.stdout

@@ -11,12 +11,13 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, checkpoint, column, flags, run, stored_transitions, train, weights
+from helpers import ROOT, TINY, checkpoint, column, flags, one_script, run, stored_transitions, train, weights
 
 import be_td3
 
 
 @pytest.mark.parametrize("kind", ["Float64", "Dictionary", "Scalar"])
+@one_script
 def test_unusual_spaces_train(script, tmp_path, kind):
     train(script, tmp_path, kind, eval_frequency=120, eval_episodes=2, gamma=0.5)  # the environment checks
     assert weights(tmp_path).isfinite().all()
@@ -31,6 +32,7 @@ def test_an_environment_cannot_alter_a_stored_transition(script, tmp_path):
     torch.testing.assert_close(action, reward)
 
 
+@one_script
 def test_a_namespaced_id_with_no_time_limit(script, capsys):
     steps = {"learning_starts": 20_000, "total_timesteps": 10_001}
     run_dir = train(script, None, "Endless", env_id="toy_envs:team/Limitless-v0", **steps)
@@ -51,7 +53,7 @@ def test_learning_can_start_at_once(script, tmp_path):
     assert saved["critic_optimizer"]["state"][0]["step"] == 4
 
 
-@pytest.mark.parametrize("script", [be_td3])  # test_family.py holds the others to the same imports
+@one_script
 def test_copied_alone_it_trains_on_mujoco(script, tmp_path):
     copy = shutil.copy(script.__file__, tmp_path)
     words = [
@@ -186,6 +188,7 @@ def test_every_hyperparameter_changes_the_weights(script):
         assert not torch.equal(changed, unchanged), name
 
 
+@one_script
 def test_numpy_and_float_counts_are_accepted(script):
     odd = train(script, "odd", seed=np.int64(1), total_timesteps=1.2e2, gamma=np.float64(0.99))
     assert torch.equal(weights(odd), weights(train(script, "plain")))

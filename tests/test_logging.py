@@ -8,7 +8,7 @@ import types
 
 import pytest
 import torch
-from helpers import TINY, column, flags, rows, train, weights
+from helpers import TINY, column, flags, one_script, rows, train, weights
 
 import be_td3
 import td3
@@ -53,6 +53,7 @@ def test_a_terminal_gets_a_bar():
     assert all(part in training for part in ("200/200", "<00:00", "step/s", "return", "bias"))
 
 
+@one_script
 def test_a_log_file_gets_the_warm_up_and_each_evaluation(script, capsys):
     run_dir = train(script, "run", "OneStep", eval_frequency=40)
     lines = capsys.readouterr().out.splitlines()
@@ -85,6 +86,7 @@ def test_an_offline_wandb_run_holds_the_logged_values(tmp_path):
         assert logged and [(row["global_step"], row[name]) for row in history] == logged
 
 
+@one_script
 def test_tracking_keeps_the_weights_and_continues_one_wandb_run(script, tmp_path):
     train(script, "tracked", track=True, total_timesteps=60)
     run_dir = train(script, "tracked", track=True)

@@ -35,9 +35,8 @@ def test_compiled(name, traced):
     check_followed(RECIPES[name], changes_weights=name != METRIC, **traced)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_as_a_cuda_graph(name, gpu):
-    check_followed(RECIPES[name], changes_weights=name != METRIC, stops=(), device=gpu)
+def test_all_together_as_a_cuda_graph(gpu):
+    check_followed(sum(RECIPES.values(), []), stops=(), device=gpu)
 
 
 def test_layer_norm_trains_in_bfloat16():

@@ -24,6 +24,7 @@ from helpers import (
     checkpoint,
     column,
     flags,
+    one_script,
     run,
     snapshot,
     start,
@@ -37,8 +38,6 @@ import expd3
 import td3
 
 EVENTFUL = TINY | {"env_kwargs": '{"kind": "Eventful"}'}
-# For slow tests of the plumbing alone, which test_family.py holds identical in all five scripts.
-one_script = pytest.mark.parametrize("script", [be_td3])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +67,7 @@ def test_a_signal_saves_and_the_run_continues_exactly(
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@one_script
 def test_a_signal_does_not_wait_for_an_evaluation(script, monkeypatch):
     settings = {"eval_frequency": 50, "eval_episodes": 1}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -166,6 +166,7 @@ def test_a_full_disk_loses_nothing(script, tmp_path, monkeypatch):
         ("huge-reward", "step 100: a loss"),
     ],
 )
+@one_script
 def test_a_non_finite_value_stops_the_run_and_spares_the_checkpoint(script, monkeypatch, event, message):
     run_dir = train(script, "run", "Eventful", total_timesteps=40)
     good = (run_dir / "checkpoint.pt").read_bytes()
@@ -176,6 +177,7 @@ def test_a_non_finite_value_stops_the_run_and_spares_the_checkpoint(script, monk
     assert (run_dir / "checkpoint.pt").read_bytes() == good
 
 
+@one_script
 def test_a_finished_run_is_left_alone(script, tmp_path, capsys):
     before = snapshot(train(script, tmp_path))
     for steps in (120, 50):
@@ -183,6 +185,7 @@ def test_a_finished_run_is_left_alone(script, tmp_path, capsys):
     assert "already has 120 steps" in capsys.readouterr().out
 
 
+@one_script
 def test_a_checkpoint_holds_only_the_filled_rows(script, tmp_path):
     train(script, tmp_path, buffer_size=1_000_000)
     assert len(stored_transitions(tmp_path)) == 120
@@ -232,6 +235,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@one_script
 def test_a_bad_checkpoint_is_refused_and_left_as_it_is(script, tmp_path, damage):
     harm, message = DAMAGE[damage]
     harm(train(script, "run", total_timesteps=35) / "checkpoint.pt")
@@ -334,6 +338,7 @@ def test_ctrl_c_that_also_kills_the_simulators_process(script):
     assert checkpoint(train(script, "run", "Remote"))["step"] == 120
 
 
+@one_script
 def test_a_run_under_nohup_outlives_its_terminal(script, monkeypatch):
     monkeypatch.setenv("TOY_EVENT", "SIGHUP@50")
     handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
