@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+from contextlib import suppress
 
 import pytest
 import torch
@@ -45,9 +46,13 @@ def test_a_terminal_gets_a_bar():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     command = [sys.executable, td3.__file__, *flags(**TINY | {"total_timesteps": 200, "eval_frequency": 100})]
-    subprocess.run(command, stderr=terminal, check=True)
-    bar = os.read(screen, 65536).decode()
-    warm_up, training = bar.split("training", 1)
+    process, shown = subprocess.Popen(command, stderr=terminal), b""
+    os.close(terminal)
+    with suppress(OSError):  # how Linux says that the program has closed its end
+        while part := os.read(screen, 4096):
+            shown += part
+    assert process.wait() == 0
+    warm_up, training = shown.decode().split("training", 1)
     assert "random warm-up" in warm_up and "30/30" in warm_up and "/200" not in warm_up
     assert "30/200 [00:00<?" in training  # the time left owes nothing to the random steps
     assert all(part in training for part in ("200/200", "<00:00", "step/s", "return", "bias"))

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, checkpoint, column, edited, train, weights
+from helpers import ROOT, assert_resumes_exactly, checkpoint, column, edited, train, weights
 from test_edits import check_followed
 
 import td3
@@ -23,6 +23,7 @@ RECIPES = {
     name: edits_of(patch)
     for name, patch in re.findall(r"(?s)## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", PAGE)
 }
+ALL_RECIPES = sum(RECIPES.values(), [])
 METRIC = "A metric from inside the update"
 
 
@@ -32,11 +33,15 @@ def test_every_patch_is_found():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_compiled(name, traced):
-    check_followed(RECIPES[name], changes_weights=name != METRIC, **traced)
+    check_followed(RECIPES[name], changes_weights=name != METRIC, stops=(), **traced)
+
+
+def test_all_together_they_resume_exactly(traced):
+    assert_resumes_exactly(edited(td3, *ALL_RECIPES), **traced)
 
 
 def test_all_together_as_a_cuda_graph(gpu):
-    check_followed(sum(RECIPES.values(), []), stops=(), device=gpu)
+    check_followed(ALL_RECIPES, stops=(), device=gpu)
 
 
 def test_layer_norm_trains_in_bfloat16():
