@@ -91,7 +91,7 @@ THIRD_OPTIMIZER = [
     in_update("self.scale_optimizer.zero_grad()\n(self.log_scale - target.mean()).square().backward()"),
     in_update("self.scale_optimizer.step()\nloss = loss + self.log_scale.detach() * q1.mean()"),
 ]
-GROUPS = '[{"params": self.critics[0].parameters()}, {"params": self.critics[1].parameters(), "eps": 1e-2}]'
+GROUPS = '[{"params": self.critics[0].parameters()}, {"params": self.critics[1].parameters(), "lr": 1e-2}]'
 FOLLOWABLE = {
     "noise buffer": [*SIGMA, ("* self.hp.exploration_noise", "* self.sigma")],
     "LambdaLR on a tensor, down to 0": [
@@ -107,7 +107,8 @@ FOLLOWABLE = {
         scale_loss("self.n"),
     ],
 }
-ALL_FOLLOWABLE = sum(FOLLOWABLE.values(), [])
+# LambdaLR would change a group's own rate, which is a float, so there the groups differ in eps.
+ALL_FOLLOWABLE = [(old, new.replace('"lr": ', '"eps": ')) for old, new in sum(FOLLOWABLE.values(), [])]
 CPU_OPTIMIZERS = {
     name: [("adam(self.critics.parameters())", f"torch.optim.{name}(self.critics.parameters(), 1e-3)")]
     for name in ("SGD", "RMSprop", "AdamW")
@@ -159,8 +160,9 @@ def test_compile_follows(name, traced):
     check_followed((FOLLOWABLE | CPU_OPTIMIZERS)[name], **traced)
 
 
-def test_a_cuda_graph_follows(gpu):
-    check_followed(ALL_FOLLOWABLE, device=gpu)
+@pytest.mark.parametrize("edits", [ALL_FOLLOWABLE, FOLLOWABLE["two groups"]], ids=["all", "two groups"])
+def test_a_cuda_graph_follows(edits, gpu):
+    check_followed(edits, device=gpu)
 
 
 @pytest.mark.compiler
